@@ -216,6 +216,23 @@ impl Connection {
         self.rows(sql).map(drop)
     }
 
+    /// Sends a statement again and again in the background, until it fails or the task is aborted.
+    /// `pause` gives the wait before each, from the time so far.
+    pub fn repeat(
+        &self,
+        sql: String,
+        pause: fn(Duration) -> Duration,
+    ) -> tokio::task::JoinHandle<Result<()>> {
+        let (connection, started) = (self.clone(), Instant::now());
+        RUNTIME.spawn(async move {
+            loop {
+                sleep(pause(started.elapsed())).await;
+                let client = connection.request(&sql).prepared();
+                fetch(client, sql.clone()).await?;
+            }
+        })
+    }
+
     /// Reads a system table that the user may lack the grant for.
     pub fn rows_if_allowed(&self, sql: &str) -> Result<Option<Vec<Row>>> {
         match self.rows(sql) {

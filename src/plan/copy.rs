@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::hazards::{Facts, is_volatile};
 use super::load::{Load, RangeLoad};
-use super::publish::{Publication, Step};
+use super::publish::{Publication, Step, waking_comment};
 use super::route::Choice;
 use super::staging::{self, STAGING, Stem};
 use super::table::TablePlan;
@@ -170,11 +170,15 @@ impl CopyPlan {
 
     /// Counts a working table: all rows, rows of the scope, and its partitions.
     pub fn census(&self, table: &TableName) -> String {
-        let scope = &self.scope.target;
+        // A bare count reads no column.
+        let in_scope = match self.scope.target.as_str() {
+            "1" => "count()".into(),
+            scope => format!("countIf({scope})"),
+        };
         let is_partitioned = self.table.target.engine.partition_by.is_some();
         let partitions =
             if is_partitioned { "groupUniqArray(_partition_id)" } else { "if(count() > 0, ['all'], [])" };
-        format!("SELECT count(), countIf({scope}), toJSONString({partitions}) FROM {}", table.sql())
+        format!("SELECT count(), {in_scope}, toJSONString({partitions}) FROM {}", table.sql())
     }
 
     /// Makes the target, or its new columns. It runs only once staging is verified.
@@ -287,8 +291,10 @@ impl CopyPlan {
                 publication.insert(),
             ],
         };
+        let deletes = matches!(self.step, Step::DeleteAttach | Step::DeleteInsert);
+        let waking = if deletes { waking_comment(target) } else { String::new() };
         add(
-            &format!("Once the counts match, publish; {}.", self.step.meanwhile()),
+            &format!("Once the counts match, publish; {}.{waking}", self.step.meanwhile()),
             "clickhouse",
             [self.prepare_target(), publish].concat(),
         );

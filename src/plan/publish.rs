@@ -122,6 +122,21 @@ impl Step {
     }
 }
 
+/// Once a mutation's parts fill the server's pool, the table's scheduler sleeps for up to 1.1 seconds,
+/// however soon the pool is free again. This statement wakes it, and does nothing else to a table
+/// without a TTL. On a table with one, it could undo an operator's SYSTEM STOP TTL MERGES.
+pub fn wake_scheduler(target: &TargetTable) -> Option<String> {
+    let is_local = target.shards.is_none() && !target.engine.is_replicated();
+    (is_local && !syntax::words(&target.definition).contains(&"TTL"))
+        .then(|| format!("SYSTEM START TTL MERGES {}", target.name.sql()))
+}
+
+/// What a dry run says of [`wake_scheduler`], after the comment on a delete.
+pub fn waking_comment(target: &TargetTable) -> String {
+    let said = |sql| format!(" Until the delete ends, {sql} is repeated, to wake the table's scheduler.");
+    wake_scheduler(target).map(said).unwrap_or_default()
+}
+
 /// All that a publish step needs. A later run can rebuild it from the ledger, to repair.
 #[derive(Clone, Copy)]
 pub struct Publication<'a> {

@@ -10,6 +10,7 @@ pub mod job;
 pub mod ledger;
 pub mod live;
 pub mod lock;
+mod mutations;
 pub mod mysql_link;
 mod pipeline;
 pub mod planning;

@@ -10,7 +10,7 @@ use super::publish::Publisher;
 use super::recover::Leftover;
 use super::shards::ShardLinks;
 use super::staging::{Staged, Stager};
-use super::{checksum, resume, target_check};
+use super::{checksum, mutations, resume, target_check};
 use crate::cancel::{self, Interrupted};
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::TableName;
@@ -259,7 +259,7 @@ impl Engine<'_> {
             // A mutation may have come up during the load.
             let (fits, clear) = parallel::both(
                 || clickhouse.execute(&publication.structure_check()),
-                || target_check::await_foreign_mutations(clickhouse, &target.name),
+                || mutations::await_foreign_mutations(clickhouse, &target.name),
             );
             fits.and(clear)?;
         }

@@ -11,7 +11,7 @@ use super::lock::Claimed;
 use super::reading::{self, Split};
 use super::session::Session;
 use super::survey::Survey;
-use super::{facts, inspect, probe, target_check, throttle};
+use super::{facts, inspect, mutations, probe, throttle};
 use crate::mysql::replica::{self, Replication};
 use crate::mysql::select::Condition;
 use crate::parallel::{self, finish};
@@ -147,7 +147,7 @@ fn plan_table(
     plan.require_rules()?;
     facts::check_constants(session, &plan)?;
     if survey.mutating.contains(&plan.target.name.table) {
-        target_check::await_foreign_mutations(&session.clickhouse, &plan.target.name)?;
+        mutations::await_foreign_mutations(&session.clickhouse, &plan.target.name)?;
     }
     let route = route::choose(&plan, job.route, job.consistent, reach, session.servers())?;
     Ok((Arc::new(plan), route))

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::mutations::{await_mutations, hastened};
 use super::shards::ShardLinks;
-use super::target_check::{await_mutations, miscount};
+use super::target_check::miscount;
 use crate::clickhouse::connection::{Connection, Request};
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::TableName;
@@ -170,7 +171,8 @@ impl<'a> Publisher<'a> {
         })??;
         self.applied = true;
         if self.planned.deletes_in_background() {
-            await_delete(self.clickhouse, self.planned.stem, &self.planned.target.name)?;
+            let Publication { stem, target, .. } = self.planned;
+            hastened(self.clickhouse, target, || await_delete(self.clickhouse, stem, &target.name))?;
         }
         miscount(self.clickhouse, &self.publication())
     }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 
 use super::lock::Hold;
+use super::mutations::hastened;
 use super::publish::send;
 use super::session::Session;
 use crate::clickhouse::connection::{Connection, Request};
@@ -69,7 +70,7 @@ impl ShardLinks {
             other => other,
         };
         if target.shards.is_none() {
-            return delete(clickhouse.request(publication.delete(None)));
+            return hastened(clickhouse, target, || delete(clickhouse.request(publication.delete(None))));
         }
         // Shards cannot look at staging, so that is done here, and they look at a sign of life.
         let check_staging = || clickhouse.execute(&publication.guard());

@@ -12,7 +12,7 @@ use crate::plan::cast::wire::Transport;
 use crate::plan::copy::{CopyPlan, Reading, Statement};
 use crate::plan::load::Load;
 use crate::plan::options::Route;
-use crate::plan::publish::{MUTATION_MARK, Publication, Step};
+use crate::plan::publish::{MUTATION_MARK, Publication, Step, waking_comment};
 use crate::plan::route::Choice;
 use crate::plan::staging::{STAGING, attach_commands, drop_tables};
 
@@ -176,7 +176,9 @@ impl Patch {
                 ],
             ),
         };
-        script.extend(Statement::list(&format!("{comment}."), "clickhouse", statements));
+        let waking =
+            if self.method == Method::Versions { String::new() } else { waking_comment(publication.target) };
+        script.extend(Statement::list(&format!("{comment}.{waking}"), "clickhouse", statements));
         script.extend(Statement::list(
             "Count both sides, save the position, and clear up.",
             "clickhouse",

@@ -5,7 +5,7 @@ use clickferry_sandbox::{ClickHouse, Pair, Sandbox};
 use super::{BY_VERSION, EVERY_CHANGE, Syncer, fill_items};
 use crate::safety::cluster::{CLUSTER, sharded_orders};
 use crate::safety::orders::TENANT;
-use crate::support::{Cli, database};
+use crate::support::{Cli, database, wait_until};
 
 const COLUMNS: &str =
     "id Int64, org_id Int32, status String, amount Nullable(Int32), updated_at DateTime64(6, 'UTC')";
@@ -65,6 +65,36 @@ fn other_tables_have_their_rows_deleted_and_added() {
             .clickhouse("SELECT sum(total) FROM (SELECT sum(amount) AS total FROM items GROUP BY status)");
         assert_eq!(sums, pair.mysql_value("SELECT SUM(amount) FROM items"), "{engine}");
     }
+}
+
+#[test]
+fn a_delete_is_hastened_only_where_that_undoes_no_stop() {
+    let wakes = |pair: &Pair| {
+        pair.clickhouse("SYSTEM FLUSH LOGS");
+        pair.clickhouse(
+            "SELECT count() > 0 FROM system.query_log WHERE current_database = currentDatabase()
+             AND startsWith(query, 'SYSTEM START') AND type = 'QueryFinish'",
+        )
+    };
+    let ttl = "TTL toDate(updated_at) + INTERVAL 90 YEAR";
+    for (column, table_ttl) in [(String::new(), ttl), (format!(", note String {ttl}"), "")] {
+        let pair = items(&column, &format!("MergeTree PARTITION BY id % 20 ORDER BY id {table_ttl}"));
+        let sync = Syncer::new(&pair, "--table items", "").started();
+        pair.mysql("UPDATE items SET amount = 0 WHERE id = 2");
+        sync.applies(1);
+        assert_eq!(wakes(&pair), "0", "{column}{table_ttl}");
+    }
+
+    let pair = items("", "MergeTree ORDER BY id");
+    let sync = Syncer::new(&pair, "--table items", "").started();
+    pair.mysql("UPDATE items SET amount = 0 WHERE id = 2");
+    sync.cli.run(&format!("{} --dry-run", sync.line())).ok().says("SYSTEM START TTL MERGES");
+    pair.clickhouse("SYSTEM STOP MERGES items");
+    let mut run = sync.cli.spawn(&sync.line());
+    wait_until("the scheduler is woken", || wakes(&pair) == "1");
+    assert!(!run.has_ended());
+    pair.clickhouse("SYSTEM START MERGES items");
+    run.wait().ok().says("1 row changed");
 }
 
 #[test]
