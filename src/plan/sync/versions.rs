@@ -22,7 +22,7 @@ use crate::plan::publish::Step;
 use crate::plan::table::TablePlan;
 use crate::plan::tenant::Scope;
 
-const LAST_BUCKET: u32 = (1 << 18) - 1;
+const BUCKETS: u32 = 1 << 18;
 const SECOND: i128 = 1_000_000;
 /// No time zone is further ahead of UTC.
 const FURTHEST_ZONE: i128 = 14 * 3600 * SECOND;
@@ -61,8 +61,13 @@ impl Comparison {
         let mut compared = renumbered(&configured)?;
         let columns: Vec<ColumnPlan> =
             renumbered(&|_| ColumnOptions::default())?.into_iter().map(uncast).collect();
+        let mut engine = Engine::parse("MergeTree ORDER BY tuple()");
+        // It is read five times within seconds, and then dropped.
+        engine
+            .settings
+            .extend(servers.clickhouse.at_least(25, 8).then(|| "default_compression_codec = 'NONE'".into()));
         let target = TargetTable {
-            engine: Engine::parse("MergeTree ORDER BY tuple()"),
+            engine,
             columns: columns.iter().map(|column| column.target.clone()).collect(),
             comment: String::new(),
             shards: None,
@@ -172,13 +177,20 @@ impl Comparison {
         format!("cityHash64({}) AS _key, concat({}) AS _text", self.identity.cast(), texts.join(", "))
     }
 
-    /// The buckets of hashes in which the two sides differ. Looking for keys in these alone
-    /// spares ClickHouse two sets of every row.
-    pub fn unequal_buckets(&self, limit: usize) -> String {
-        let [loaded, stored] = self.hashes();
+    /// The bucket of a loaded row's key, and of a key in the target.
+    fn buckets(&self) -> [String; 2] {
+        [self.identity.cast(), self.identity.stored()]
+            .map(|key| format!("toUInt32(cityHash64({key}) % {BUCKETS})"))
+    }
+
+    /// The buckets in which the two sides differ. Looking for keys in these alone spares ClickHouse
+    /// two sets of every row. `Resample` keeps them in an array, which is quicker than GROUP BY.
+    pub fn unequal_buckets(&self) -> String {
+        let ([loaded, stored], [loaded_in, stored_in]) = (self.hashes(), self.buckets());
         format!(
-            "SELECT toUInt32(bitAnd(_hash, {LAST_BUCKET})) AS bucket FROM (SELECT {loaded} AS _hash FROM {} \
-             UNION ALL SELECT {stored} AS _hash FROM {}) GROUP BY bucket HAVING groupBitXor(_hash) != 0 LIMIT {limit}",
+            "SELECT arrayJoin(arrayFilter((bucket, sum) -> sum != 0, range({BUCKETS}), sums)) FROM \
+             (SELECT groupBitXorResample(0, {BUCKETS}, 1)(_hash, _bucket) AS sums FROM \
+             (SELECT {loaded} AS _hash, {loaded_in} AS _bucket FROM {} UNION ALL SELECT {stored}, {stored_in} FROM {}))",
             self.source(),
             self.target
         )
@@ -186,12 +198,11 @@ impl Comparison {
 
     /// The keys whose version one side has and the other lacks. The target's come without a text.
     pub fn unequal_keys(&self, buckets: impl Iterator<Item = String>, limit: usize) -> String {
-        let ([loaded, stored], buckets) = (self.hashes(), listed(buckets));
-        let in_buckets =
-            format!("toUInt32(bitAnd(_hash, {LAST_BUCKET})) IN (SELECT toUInt32(listed) FROM ({buckets}))");
+        let ([loaded, stored], [loaded_in, stored_in]) = (self.hashes(), self.buckets());
+        let buckets = format!("SELECT toUInt32(listed) FROM ({})", listed(buckets));
         format!(
-            "SELECT any(_key), max(_text) FROM (SELECT {}, {loaded} AS _hash, 1 AS _side FROM {} WHERE {in_buckets} \
-             UNION ALL SELECT cityHash64({}), '', {stored} AS _hash, 2 FROM {} AND {in_buckets}) \
+            "SELECT any(_key), max(_text) FROM (SELECT {}, {loaded} AS _hash, 1 AS _side FROM {} WHERE {loaded_in} IN ({buckets}) \
+             UNION ALL SELECT cityHash64({}), '', {stored} AS _hash, 2 FROM {} AND {stored_in} IN ({buckets})) \
              GROUP BY _hash HAVING groupBitOr(_side) != 3 LIMIT {limit}",
             self.key(),
             self.source(),
@@ -228,7 +239,7 @@ impl Comparison {
         script.extend(self.load.load_script(0, &staging));
         let comment = "Find the keys that differ. Their rows are then read again and replaced.";
         let keys = self.unequal_keys(["<those buckets>".into()].into_iter(), 2 * limit);
-        script.extend(Statement::list(comment, "clickhouse", vec![self.unequal_buckets(2 * limit), keys]));
+        script.extend(Statement::list(comment, "clickhouse", vec![self.unequal_buckets(), keys]));
         script
     }
 }

@@ -108,9 +108,8 @@ impl Round<'_> {
         let (clickhouse, most, now) = (&self.engine.session.clickhouse, most_keys(self.plan), unix_seconds());
         let (last_top, most_at_top) =
             (last.top.parse().unwrap_or(0), if last.passed { ALWAYS_REREAD } else { most });
-        // An updated row differs twice: with its old version, and with its new one.
         let questions = [
-            comparison.unequal_buckets(2 * most + 1),
+            comparison.unequal_buckets(),
             comparison.past_top(last_top, now, most + 1),
             comparison.at_top(last_top, most_at_top + 1),
             comparison.top(now),
@@ -121,9 +120,10 @@ impl Round<'_> {
         if last.passed && at_top.len() > ALWAYS_REREAD {
             at_top.clear();
         }
-        if buckets.len() > 2 * most || past_top.len().max(at_top.len()) > most {
+        if buckets.len().max(past_top.len()).max(at_top.len()) > most {
             return Ok(Err(too_many(most)));
         }
+        // An updated row differs twice: with its old version, and with its new one.
         let unequal = match buckets.is_empty() {
             true => Vec::new(),
             false => clickhouse
