@@ -84,7 +84,7 @@ impl Splitter<'_> {
         let ends = cuts.iter().map(|cut| self.key.compare("<", cut));
         // MySQL tests a bound on every row, which under a collation is slow. Nor do new text keys come last.
         let last = last.filter(|last| !matches!(last[0], Part::Text(_) | Part::Bytes(_)));
-        let top = last.map_or_else(Condition::everything, |last| self.key.compare("<=", &last));
+        let top = last.map_or_else(Condition::everything, |last| self.key.compare("<=", &last).as_cap());
         let starts = std::iter::once(Condition::everything()).chain(starts);
         Ok(starts.zip(ends.chain([top])).map(|(start, end)| start.and(&end)).collect())
     }

@@ -157,6 +157,28 @@ impl Reader {
         };
         single(rows)?.number(0)
     }
+
+    /// How many of the rows `within` meet each condition. One statement counts all, so they are of one moment.
+    pub fn count_at_once(
+        &self,
+        table: &SourceTable,
+        within: &Condition,
+        parts: &[Condition],
+    ) -> Result<Vec<u64>> {
+        let rows = match self.tables_only() {
+            Some(_) => {
+                let counts: Option<Vec<String>> = parts.iter().map(Condition::count_if).collect();
+                self.over_mounted(table, &counts.ok_or_else(needs_statements)?.join(", "), within)?
+            }
+            None => {
+                let count =
+                    |part| format!("(SELECT COUNT(*) FROM {}{})", table.sql(), within.and(part).mysql());
+                self.select(&Select::new(parts.iter().map(count), "FROM DUAL"))?
+            }
+        };
+        let row = single(rows)?;
+        (0..parts.len()).map(|at| row.number(at)).collect()
+    }
 }
 
 /// ClickHouse first sends a statement with LIMIT 0 to learn its types, and MySQL computes a

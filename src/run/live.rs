@@ -1,4 +1,12 @@
-//! Judging a range whose count differs from its load, on a source that is being written to.
+//! Judging a load that differs from MySQL's count, on a source that may be being written to.
+
+use anyhow::Result;
+
+use crate::console::{number, rows};
+use crate::mysql::reader::Reader;
+use crate::mysql::select::Condition;
+use crate::plan::copy::CopyPlan;
+use crate::problem::problem;
 
 /// What was seen of one range: MySQL's counts in order, and the rows of each load.
 #[derive(Debug, Default)]
@@ -42,6 +50,34 @@ impl Sightings {
         let churn = spread(&self.counts).max(spread(&self.loads).min(1));
         if loaded.abs_diff(*after) <= 3 * churn { Verdict::Changing } else { Verdict::Differs }
     }
+}
+
+/// For when each range has the rows that MySQL counts in it, and yet they add up to `loaded`, not
+/// to the scope's earlier `count`. Fails if that is because the ranges overlap or leave a gap.
+pub fn check_coverage(reader: &Reader, plan: &CopyPlan, loaded: u64, count: u64) -> Result<()> {
+    let (table, scope, ranges) = (plan.table.source(), &plan.scope.source, &plan.reading.ranges);
+    let beyond = ranges.last().and_then(Condition::beyond);
+    // Rows with new, higher keys are the usual cause, and cost little to count.
+    let appended = beyond.as_ref().map_or(Ok(0), |beyond| reader.count(table, &scope.and(beyond)))?;
+    if (loaded..=loaded + appended).contains(&count) {
+        return Ok(());
+    }
+    let parts: Vec<Condition> =
+        [Condition::everything()].into_iter().chain(ranges.clone()).chain(beyond).collect();
+    let counts = reader.count_at_once(table, scope, &parts)?;
+    let (whole, by_ranges) = (counts[0], counts[1..].iter().sum());
+    if whole == by_ranges {
+        return Ok(());
+    }
+    Err(problem(
+        format!(
+            "{}: its key ranges hold {} where MySQL counts {} at the same moment",
+            plan.title(),
+            rows(by_ranges),
+            number(whole)
+        ),
+        "run CHECK TABLE in MySQL, and look for a `where` that is not deterministic; --consistent reads without ranges",
+    ))
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, bail};
 
 use super::copy::Engine;
-use super::live::{Sightings, Verdict};
+use super::live::{self, Sightings, Verdict};
 use super::resume::{FINISHED, Label};
 use super::routes::{Loaded, Transfer};
 use crate::clickhouse::connection::UNKNOWN_TABLE;
@@ -89,7 +89,11 @@ impl<'a> Stager<'a> {
                 self.first_failure().map_or_else(|| settled.into_iter().collect::<Result<Vec<_>>>(), Err)?;
             let moved: u64 = settled.iter().map(|(_, moved)| moved).sum();
             pieces = settled.into_iter().map(|(piece, _)| piece).collect();
-            changing_by = Some(moved.max(count.abs_diff(pieces.iter().map(|piece| piece.rows).sum())));
+            let loaded = pieces.iter().map(|piece| piece.rows).sum();
+            if moved == 0 && loaded != count && ranges.len() > 1 {
+                live::check_coverage(&self.engine.session.reader, plan, loaded, count)?;
+            }
+            changing_by = Some(moved.max(count.abs_diff(loaded)));
         }
         Ok(Staged { staging: self.assemble(&pieces)?, changing_by, answers: Vec::new() })
     }

@@ -6,14 +6,11 @@ use mysql::prelude::Queryable;
 
 use super::gate::Moment;
 use super::orders::{
-    COPY_TENANT, EVERYTHING, LOAD, Orders, Step, TENANT, on_both_routes, signal, signal_process,
+    COPY_TENANT, EVERYTHING, LOAD, Orders, SLOW_COPY, Step, TENANT, on_both_routes, signal, signal_process,
 };
 use crate::support::{
-    CLICKHOUSE_URL, MYSQL_URL, Running, assert_no_staging, clickhouse_tables, database, wait_until,
+    CLICKHOUSE_URL, Cli, MYSQL_URL, Running, assert_no_staging, clickhouse_tables, database, wait_until,
 };
-
-/// About three ranges of two seconds each.
-const SLOW_COPY: &str = "copy --table orders --tenant 1 --jobs 1 --max-rows-per-second 60";
 
 fn mysql_statements(orders: &Orders) -> String {
     orders.mysql_value(
@@ -228,6 +225,28 @@ fn resume_starts_over_when_the_plan_has_changed() {
     let versions = "SELECT version, count() FROM orders WHERE org_id = 1 GROUP BY version";
     assert_eq!(orders.clickhouse(versions), "7\t400");
     assert_no_staging(&orders);
+}
+
+/// No known input gives such ranges, so they are written into the label that `--resume` reads.
+#[test]
+fn ranges_that_overlap_or_leave_a_gap_do_not_pass_for_a_live_source() {
+    for (shift, one_tunnel) in [("+ 30", false), ("- 30", false), ("+ 30", true)] {
+        let orders = Orders::new();
+        let (gate, cli) = orders.gated("server");
+        orders.keeps(|| {
+            gate.stop_later(Moment::Before, LOAD, 1);
+            drop(gate.caught(cli.spawn(SLOW_COPY)));
+            gate.cut();
+            let finished = "FROM system.tables WHERE database = currentDatabase() AND name LIKE '%done%'";
+            let alter = orders.clickhouse(&format!(
+                "SELECT concat('ALTER TABLE ', name, ' MODIFY COMMENT $$',
+                   replaceAll(comment, '>= ', '>= 0 {shift} + '), '$$') {finished} FORMAT TSVRaw"
+            ));
+            orders.clickhouse(&alter);
+            let cli = if one_tunnel { Cli::one_tunnel(&orders) } else { orders.cli("server") };
+            cli.run(&format!("{COPY_TENANT} --resume")).refused().says("where MySQL counts 400");
+        });
+    }
 }
 
 #[test]

@@ -6,7 +6,9 @@ use clickferry_sandbox::Pair;
 use mysql::prelude::Queryable;
 
 use super::gate::Moment;
-use super::orders::{COPY_TENANT, EVERYTHING, LOAD, Orders, Step, TENANT, on_both_routes, repeating};
+use super::orders::{
+    COPY_TENANT, EVERYTHING, LOAD, Orders, SLOW_COPY, Step, TENANT, on_both_routes, repeating,
+};
 use crate::support::{assert_no_staging, database};
 
 /// Sends `statement(1)`, `statement(2)` and so on to MySQL for as long as the action takes.
@@ -48,6 +50,19 @@ fn a_range_that_changed_once_is_loaded_again() {
         orders.mysql("DELETE FROM orders WHERE id BETWEEN 100 AND 130");
         gate.release();
         run.wait().ok();
+    });
+}
+
+#[test]
+fn rows_that_go_between_the_count_and_the_load_of_their_range_fail_nothing() {
+    let orders = Orders::new();
+    let (gate, cli) = orders.gated("server");
+    orders.refreshes(TENANT, || {
+        gate.stop_later(Moment::Before, LOAD, 1);
+        let run = gate.caught(cli.spawn(SLOW_COPY));
+        orders.mysql("DELETE FROM orders WHERE id BETWEEN 1101 AND 1130");
+        gate.release();
+        run.wait().ok().says("changing");
     });
 }
 

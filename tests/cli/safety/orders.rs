@@ -17,6 +17,8 @@ pub const SHARED_PARTS: &str = "ENGINE = MergeTree ORDER BY (org_id, id)";
 pub const EVERYTHING: &str = "TRUE";
 pub const TENANT: &str = "org_id = 1";
 pub const COPY_TENANT: &str = "copy --table orders --tenant 1";
+/// About three ranges of two seconds each.
+pub const SLOW_COPY: &str = "copy --table orders --tenant 1 --jobs 1 --max-rows-per-second 60";
 /// Only in a statement that loads a key range, on either route.
 pub const LOAD: &str = " AS v0";
 pub const INSERT_INTO_TARGET: &str = "`.`orders` (`id`";
