@@ -14,6 +14,7 @@ mod retry;
 mod row;
 mod run;
 mod secret;
+mod version;
 
 use std::process::ExitCode;
 

@@ -22,8 +22,7 @@ pub struct ClickhouseServer {
 
 impl ClickhouseServer {
     pub fn at_least(&self, major: u32, minor: u32) -> bool {
-        let mut parts = self.version.split('.').map(|part| part.parse().unwrap_or(0));
-        (parts.next().unwrap_or(0), parts.next().unwrap_or(0)) >= (major, minor)
+        crate::version::at_least(&self.version, major, minor)
     }
 
     /// Whether `mysql()` takes a statement in place of a table.

@@ -83,7 +83,7 @@ fn globals(link: &Link, table: &'static str, shown: &str, names: &[&str]) -> Res
             let server = MysqlServer { version: "8".into(), ..MysqlServer::default() };
             let reader = Reader { link: link.clone(), server, database: "information_schema".into() };
             let scan = |database| {
-                let columns = &["VARIABLE_NAME", "VARIABLE_VALUE"];
+                let columns = vec!["VARIABLE_NAME", "VARIABLE_VALUE"];
                 reader.scan_once(&Scan { database, table, columns, condition: condition.clone() })
             };
             match scan("performance_schema") {
@@ -95,8 +95,8 @@ fn globals(link: &Link, table: &'static str, shown: &str, names: &[&str]) -> Res
     Ok(rows.iter().map(|row| (row.text(0).to_lowercase(), row.text(1))).collect())
 }
 
-fn information(table: &'static str, columns: &'static [&'static str], condition: &Condition) -> Scan {
-    Scan { database: "information_schema", table, columns, condition: condition.clone() }
+fn information(table: &'static str, columns: &[&'static str], condition: &Condition) -> Scan {
+    Scan { database: "information_schema", table, columns: columns.into(), condition: condition.clone() }
 }
 
 pub fn databases(reader: &Reader) -> Result<Vec<String>> {
@@ -114,19 +114,7 @@ pub fn tables(reader: &Reader, names: Option<&[String]>) -> Result<Vec<SourceTab
             &condition,
         ),
         column_scan(&condition),
-        information(
-            "STATISTICS",
-            &[
-                "TABLE_NAME",
-                "SEQ_IN_INDEX",
-                "INDEX_NAME",
-                "NON_UNIQUE",
-                "COLUMN_NAME",
-                "SUB_PART",
-                "INDEX_TYPE",
-            ],
-            &condition,
-        ),
+        index_scan(&reader.server, &condition),
     ])?)
     .ok()
     .context("MySQL left a catalog query unanswered")?;
@@ -140,7 +128,9 @@ pub fn tables(reader: &Reader, names: Option<&[String]>) -> Result<Vec<SourceTab
             table.columns.push(column(&row, table.is_view));
         }
     }
-    for row in in_order(indexes) {
+    let hidden = Some(if reader.server.is_mariadb() { "YES" } else { "NO" });
+    let is_usable = |row: &Row| row.get(7) != Some("disabled") && row.get(8) != hidden;
+    for row in in_order(indexes).into_iter().filter(is_usable) {
         if let Some(table) = found.get_mut(&row.text(0)) {
             add_index_part(&mut table.indexes, &row);
         }
@@ -172,6 +162,29 @@ fn column_scan(condition: &Condition) -> Scan {
         "COLUMN_COMMENT",
     ];
     information("COLUMNS", columns, condition)
+}
+
+/// The last columns tell of an index that is disabled, invisible or ignored. A hint that names one fails.
+fn index_scan(server: &MysqlServer, condition: &Condition) -> Scan {
+    let mut scan = information(
+        "STATISTICS",
+        &[
+            "TABLE_NAME",
+            "SEQ_IN_INDEX",
+            "INDEX_NAME",
+            "NON_UNIQUE",
+            "COLUMN_NAME",
+            "SUB_PART",
+            "INDEX_TYPE",
+            "COMMENT",
+        ],
+        condition,
+    );
+    scan.columns.extend(match server.is_mariadb() {
+        true => crate::version::at_least(&server.version, 10, 6).then_some("IGNORED"),
+        false => server.is_mysql_8().then_some("IS_VISIBLE"),
+    });
+    scan
 }
 
 /// Sorts by the position in the second column.

@@ -33,7 +33,7 @@ pub struct Reader {
 pub struct Scan {
     pub database: &'static str,
     pub table: &'static str,
-    pub columns: &'static [&'static str],
+    pub columns: Vec<&'static str>,
     pub condition: Condition,
 }
 

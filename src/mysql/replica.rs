@@ -68,7 +68,7 @@ fn service_states(reader: &Reader) -> Result<Replication> {
     let scan = |table| Scan {
         database: "performance_schema",
         table,
-        columns: &["SERVICE_STATE"],
+        columns: vec!["SERVICE_STATE"],
         condition: Condition::everything(),
     };
     let states =

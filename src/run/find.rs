@@ -138,7 +138,7 @@ fn mysql_names(session: &Session) -> Result<Vec<TableName>> {
     let rows = session.reader.scan_all(&[Scan {
         database: "information_schema",
         table: "TABLES",
-        columns: &["TABLE_SCHEMA", "TABLE_NAME"],
+        columns: vec!["TABLE_SCHEMA", "TABLE_NAME"],
         condition: Condition::everything(),
     }])?;
     Ok(names(&rows.concat()).filter(|name| !MYSQL_OWN.contains(&name.database.as_str())).collect())

@@ -98,6 +98,27 @@ fn the_tenants_share_chooses_the_index_and_no_scan_finds_the_ranges() {
 }
 
 #[test]
+fn an_index_that_mysql_may_not_use_is_not_named() {
+    let mariadb = Pair::new(&Mysql::builder().version("mariadb").start(), &Sandbox::shared().clickhouse);
+    for (pair, engine, hide) in [
+        (database(), "InnoDB", "ALTER INDEX org INVISIBLE"),
+        (database(), "MyISAM", "DISABLE KEYS"),
+        (mariadb, "InnoDB", "ALTER INDEX org IGNORED"),
+    ] {
+        pair.mysql(&format!(
+            "CREATE TABLE t (id INT PRIMARY KEY, org_id INT, n INT, KEY org (org_id)) ENGINE = {engine};
+             INSERT INTO t SELECT n, n % 50, n FROM {}; ALTER TABLE t {hide}",
+            numbers(1000)
+        ));
+        for cli in [Cli::new(&pair), Cli::one_tunnel(&pair)] {
+            cli.run("copy --table t --tenant 7 --create --dry-run").ok().never_says("(`org`)");
+            cli.run("copy --table t --tenant 7 --create").ok();
+            assert_eq!(pair.clickhouse("SELECT count(), min(n) FROM t"), "20\t7");
+        }
+    }
+}
+
+#[test]
 fn the_stream_route_compresses_for_a_distant_server() {
     let pair = database();
     pair.mysql(&format!(
