@@ -14,6 +14,7 @@ pub type RowKey = Vec<Vec<u8>>;
 
 /// Leaves room for the rest of a statement that carries the password as a parameter.
 const BATCH_BYTES: usize = 80_000;
+const MOST_LISTED: usize = 10_000;
 /// MySQL tests each row against every term of an OR.
 const MOST_ALTERNATIVES: usize = 500;
 
@@ -116,8 +117,10 @@ pub fn batches(columns: &[&SourceColumn], keys: &[RowKey], server: &MysqlServer)
         };
         Condition::new(format!("({})", rows.iter().map(alternative).collect::<Vec<_>>().join(" OR ")), None)
     };
+    // Batches run side by side, so they are of one size.
+    let wanted = rows.len().div_ceil(if integers || alone { MOST_LISTED } else { MOST_ALTERNATIVES });
     let mut open: Vec<&[Vec<String>]> =
-        rows.chunks(if integers || alone { 10_000 } else { MOST_ALTERNATIVES }).rev().collect();
+        rows.chunks(rows.len().div_ceil(wanted.max(1)).max(1)).rev().collect();
     let mut batches = Vec::new();
     while let Some(rows) = open.pop() {
         match condition(rows) {

@@ -28,6 +28,13 @@ pub struct Index {
     pub partial: bool,
 }
 
+impl Index {
+    /// Makes MySQL read by this index. It starts with a space.
+    pub fn hint(&self) -> String {
+        format!(" FORCE INDEX ({})", quote::name(&self.name))
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct SourceTable {
     pub database: String,
@@ -67,6 +74,19 @@ impl SourceTable {
     pub fn key_columns(&self) -> Vec<&SourceColumn> {
         let names = self.key().map_or(&[][..], |key| &key.columns);
         names.iter().filter_map(|name| self.column(name)).collect()
+    }
+
+    /// The narrowest index from which alone `columns` can be read, and that starts with `first`.
+    /// InnoDB ends every index with the primary key.
+    pub fn covering_index(&self, first: Option<&str>, columns: &[&str]) -> Option<&Index> {
+        let primary = self.key().filter(|key| key.name == "PRIMARY" && !key.partial)?;
+        let covers = |index: &&Index| {
+            let holds =
+                |name: &&str| index.columns.iter().chain(&primary.columns).any(|held| same_name(held, name));
+            let leads = first.is_none_or(|first| same_name(&index.columns[0], first));
+            *index != primary && !index.partial && leads && columns.iter().all(holds)
+        };
+        self.indexes.iter().filter(covers).min_by_key(|index| index.columns.len())
     }
 
     /// The narrowest index that starts with `column`.

@@ -3,7 +3,6 @@
 use anyhow::Result;
 
 use crate::mysql::keys::Key;
-use crate::mysql::quote;
 use crate::mysql::ranges::{Splitter, weigh};
 use crate::mysql::reader::Reader;
 use crate::mysql::schema::{Index, SourceTable};
@@ -67,12 +66,11 @@ pub fn choose(reader: &Reader, table: &SourceTable, scope: &Scope, split: Split)
     let bytes_of = |rows: u64| (table.estimated_bytes as f64 * rows as f64 / table_rows.max(1) as f64) as u64;
     let size = Size { rows, bytes: bytes_of(rows) };
     let key = table.key();
-    let force = |index: &Index| format!(" FORCE INDEX ({})", quote::name(&index.name));
     let hint = match (by_tenant_index, key) {
         // The operator's condition may have a better index than any that we know of.
         _ if table.is_view || scope.source.clickhouse().is_none() => String::new(),
-        (Some((index, _)), _) => force(index),
-        (None, Some(key)) => force(key),
+        (Some((index, _)), _) => index.hint(),
+        (None, Some(key)) => key.hint(),
         (None, None) => " USE INDEX ()".into(),
     };
     let mut ranges = vec![Condition::everything()];

@@ -6,7 +6,7 @@ use crate::clickhouse::schema::{ClickhouseServer, DELETED_COLUMN, TableName, VER
 use crate::clickhouse::syntax;
 use crate::mysql::binlog::Gap;
 use crate::mysql::changed::{self, RowKey};
-use crate::mysql::quote as mysql;
+use crate::mysql::schema::Index;
 use crate::plan::cast::Servers;
 use crate::plan::cast::wire::Transport;
 use crate::plan::copy::{CopyPlan, Reading, Statement};
@@ -78,7 +78,7 @@ impl Patch {
             return Err("too many rows changed for one delete on a replicated table".into());
         }
         let version = (plan.facts.highest_version + 1).max(setting.now);
-        let hint = table.source().key().map(|key| format!(" FORCE INDEX ({})", mysql::name(&key.name)));
+        let hint = table.source().key().map(Index::hint);
         let step = if plan.step == Step::DeleteInsert { Step::DeleteInsert } else { Step::DeleteAttach };
         let method = match step {
             _ if takes_tombstones(plan) => Method::Versions,

@@ -15,7 +15,7 @@ use crate::mysql::types::Kind;
 use crate::plan::cast::wire::{self, Transport};
 use crate::plan::cast::{Servers, Wire};
 use crate::plan::columns::{ColumnPlan, Substitute};
-use crate::plan::copy::{CopyPlan, Statement};
+use crate::plan::copy::{CopyPlan, Reading, Statement};
 use crate::plan::load::Load;
 use crate::plan::options::ColumnOptions;
 use crate::plan::publish::Step;
@@ -33,6 +33,8 @@ pub struct Comparison {
     pub load: CopyPlan,
     /// The key and the version, numbered as in that table.
     pub identity: Identity,
+    /// Whether that load reads an index alone, in one range.
+    pub is_covered: bool,
     version: ColumnPlan,
     target: String,
 }
@@ -74,7 +76,12 @@ impl Comparison {
             ..table.target.clone()
         };
         let narrow = TablePlan { target, columns, creates: true, added: Vec::new(), ..(**table).clone() };
+        let covering = covering_hint(plan, &narrow);
         let load = CopyPlan {
+            reading: Reading {
+                hint: covering.clone().unwrap_or(plan.reading.hint.clone()),
+                ..plan.reading.clone()
+            },
             load: Load::new(&narrow, plan.route.transport, 0, servers.mysql),
             table: Arc::new(narrow),
             scope: Scope { target: "1".into(), ..plan.scope.clone() },
@@ -85,6 +92,7 @@ impl Comparison {
         Ok(Self {
             load,
             identity: Identity(compared),
+            is_covered: covering.is_some(),
             version,
             target: table.target.live(&plan.scope.target),
         })
@@ -109,7 +117,7 @@ impl Comparison {
     }
 
     /// Asks MySQL for the highest version, as [`Self::top`] gives it.
-    pub fn source_top(&self, hint: &str, now: u64) -> Select {
+    pub fn source_top(&self, now: u64) -> Select {
         let column = &self.column().sql;
         let number = match self.column().kind.kind {
             Kind::Timestamp { .. } => wire::instant(column),
@@ -122,7 +130,7 @@ impl Comparison {
         let rows = self.load.scope.source.and(&present).mysql();
         Select::new(
             [format!("MAX({number})")],
-            format!("FROM {}{hint}{rows}", self.load.table.source().sql()),
+            format!("FROM {}{}{rows}", self.load.table.source().sql(), self.load.reading.hint),
         )
     }
 
@@ -242,6 +250,18 @@ impl Comparison {
         script.extend(Statement::list(comment, "clickhouse", vec![self.unequal_buckets(), keys]));
         script
     }
+}
+
+/// Names an index that holds all that `narrow` reads of the scope, and so spares MySQL the rows.
+fn covering_hint(plan: &CopyPlan, narrow: &TablePlan) -> Option<String> {
+    let tenant = plan.scope.tenant.as_ref().map(|tenant| &tenant.column);
+    let read = || narrow.columns.iter().map(|column| &column.source);
+    // A `where` or an expression may read any column.
+    if narrow.inspected.options.condition.is_some() || read().chain(tenant).any(SourceColumn::is_expression) {
+        return None;
+    }
+    let names: Vec<&str> = read().map(|column| column.name.as_str()).collect();
+    Some(narrow.source().covering_index(tenant.map(|tenant| tenant.name.as_str()), &names)?.hint())
 }
 
 /// The same column, stored in the form in which its rule would see it.

@@ -6,8 +6,8 @@ use crate::mysql::binlog::table::outside_the_row;
 use crate::mysql::binlog::watch::{Column, Watch};
 use crate::mysql::binlog::{Binlog, Gap, Position};
 use crate::mysql::changed::{self, RowKey};
-use crate::mysql::quote;
 use crate::mysql::reader::Reader;
+use crate::mysql::schema::Index;
 use crate::plan::copy::CopyPlan;
 use crate::plan::sync::keys::{Identity, most_keys};
 use crate::plan::tenant;
@@ -88,9 +88,9 @@ pub fn rows_of(
     keys: Vec<RowKey>,
 ) -> Result<Vec<String>> {
     let source = plan.table.source();
-    let index = source.key().map(|key| quote::name(&key.name)).unwrap_or_default();
+    let hint = source.key().map(Index::hint).unwrap_or_default();
     let keys = exported(reader, identity, keys)?;
     let conditions =
         keys.chunks(1).filter_map(|key| changed::batches(&identity.sources(), key, &reader.server)).flatten();
-    Ok(conditions.map(|row| format!("FROM {} FORCE INDEX ({index}){}", source.sql(), row.mysql())).collect())
+    Ok(conditions.map(|row| format!("FROM {}{hint}{}", source.sql(), row.mysql())).collect())
 }

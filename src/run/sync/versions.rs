@@ -10,7 +10,6 @@ use super::{Round, Tally, split};
 use crate::mysql::binlog::Gap;
 use crate::mysql::binlog::watch::too_many;
 use crate::mysql::changed::RowKey;
-use crate::plan::copy::CopyPlan;
 use crate::plan::sync::keys::most_keys;
 use crate::plan::sync::patch::Patch;
 use crate::plan::sync::saved::{Mark, Tick};
@@ -45,7 +44,10 @@ struct Differences {
 impl Round<'_> {
     pub(super) fn compare(&self, comparison: &Comparison, last: &Tick) -> Result<Result<Tally, Gap>> {
         let (session, plan, started) = (self.engine.session, self.plan, unix_millis());
-        let load = CopyPlan { reading: split(session, self.job, plan)?.reading, ..comparison.load.clone() };
+        let mut load = comparison.load.clone();
+        if !comparison.is_covered {
+            load.reading = split(session, self.job, plan)?.reading;
+        }
         let stager = Stager::new(self.engine, &load);
         self.engine.progress.expect(plan.facts.estimated_rows as i64);
         let found =
@@ -147,7 +149,7 @@ impl Round<'_> {
 
     /// A large scope waits out a short tick, so that rows loaded in bulk need no second reading.
     pub(super) fn tick_before_copy(&self, comparison: &Comparison) -> Result<Tick> {
-        let question = comparison.source_top(&self.plan.reading.hint, unix_seconds());
+        let question = comparison.source_top(unix_seconds());
         let top = single(self.engine.session.reader.select(&question)?)?.optional::<i128>(0).unwrap_or(0);
         let (since, tick) = (unix_millis(), comparison.tick());
         let passed = self.plan.facts.estimated_rows > ALWAYS_REREAD as u64 && tick.as_secs() <= 1;

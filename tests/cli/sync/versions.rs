@@ -23,6 +23,27 @@ fn every_kind_of_change_is_found_on_both_routes_and_through_one_tunnel() {
 }
 
 #[test]
+fn an_index_that_holds_the_versions_is_read_in_place_of_the_rows() {
+    let pair = database();
+    fill_items(&pair, 100);
+    pair.mysql("ALTER TABLE items ADD KEY changed (updated_at), ADD KEY by_org (org_id, updated_at)");
+    let cli = |config| Cli::new(&pair).config(&format!("[tables.items]\n{config}"));
+    let syncers = [
+        ("target = 'whole'", "", "changed"),
+        ("target = 'tenant'", "--tenant 1", "by_org"),
+        ("target = 'filtered'\nwhere = 'amount > 3'", "", ""),
+    ]
+    .map(|(config, scope, index)| (Syncer::with(cli(config), scope, BY_VERSION).started(), index));
+    pair.mysql(EVERY_CHANGE);
+    for (sync, index) in syncers {
+        let script = sync.cli.run(&format!("{} --dry-run", sync.line()));
+        let hinted = script.ok().stdout.split_once("FORCE INDEX (`").map(|(_, rest)| rest.split('`').next());
+        assert_eq!(hinted.flatten().unwrap_or_default(), index);
+        sync.exact().never_says("full copy").never_says(": 0 rows");
+    }
+}
+
+#[test]
 fn a_gone_row_is_deleted_in_its_tenant_alone() {
     let pair = contacts(300);
     let sync = Syncer::new(&pair, "--table contacts --tenant 42", BY_VERSION).started();
