@@ -22,7 +22,7 @@ pub struct ClickhouseServer {
 
 impl ClickhouseServer {
     pub fn at_least(&self, major: u32, minor: u32) -> bool {
-        crate::version::at_least(&self.version, major, minor)
+        crate::version::at_least(&self.version, &[major, minor])
     }
 
     /// Whether `mysql()` takes a statement in place of a table.

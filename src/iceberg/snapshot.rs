@@ -164,6 +164,7 @@ impl Snapshot {
             estimated_bytes: 0,
             columns: self.columns.iter().map(|(column, _)| column.clone()).collect(),
             indexes: if self.key.is_empty() { Vec::new() } else { vec![key] },
+            lossy_indexes: Vec::new(),
         }
     }
 

@@ -7,11 +7,11 @@ use mysql::consts::{ColumnFlags, ColumnType};
 use mysql::prelude::Queryable;
 
 use super::direct::{classify, results};
-use super::quote;
 use super::reader::{Link, Reader, Scan};
-use super::schema::{Index, MysqlServer, SourceColumn, SourceTable};
+use super::schema::{MysqlServer, SourceColumn, SourceTable};
 use super::select::{Condition, Select};
 use super::types::{Kind, SourceType};
+use super::{indexes, quote};
 use crate::clickhouse::syntax;
 use crate::clickhouse::types::TargetType;
 use crate::problem::{is_lost, problem};
@@ -95,7 +95,7 @@ fn globals(link: &Link, table: &'static str, shown: &str, names: &[&str]) -> Res
     Ok(rows.iter().map(|row| (row.text(0).to_lowercase(), row.text(1))).collect())
 }
 
-fn information(table: &'static str, columns: &[&'static str], condition: &Condition) -> Scan {
+pub(super) fn information(table: &'static str, columns: &[&'static str], condition: &Condition) -> Scan {
     Scan { database: "information_schema", table, columns: columns.into(), condition: condition.clone() }
 }
 
@@ -107,14 +107,14 @@ pub fn databases(reader: &Reader) -> Result<Vec<String>> {
 /// The named tables and views of the reader's database, or all of them.
 pub fn tables(reader: &Reader, names: Option<&[String]>) -> Result<Vec<SourceTable>> {
     let condition = naming(reader, names);
-    let [tables, columns, indexes] = <[_; 3]>::try_from(reader.scan_all(&[
+    let [tables, columns, index_parts] = <[_; 3]>::try_from(reader.scan_all(&[
         information(
             "TABLES",
             &["TABLE_NAME", "TABLE_TYPE", "TABLE_COMMENT", "TABLE_ROWS", "DATA_LENGTH"],
             &condition,
         ),
         column_scan(&condition),
-        index_scan(&reader.server, &condition),
+        indexes::scan(&reader.server, &condition),
     ])?)
     .ok()
     .context("MySQL left a catalog query unanswered")?;
@@ -128,11 +128,9 @@ pub fn tables(reader: &Reader, names: Option<&[String]>) -> Result<Vec<SourceTab
             table.columns.push(column(&row, table.is_view));
         }
     }
-    let hidden = Some(if reader.server.is_mariadb() { "YES" } else { "NO" });
-    let is_usable = |row: &Row| row.get(7) != Some("disabled") && row.get(8) != hidden;
-    for row in in_order(indexes).into_iter().filter(is_usable) {
+    for row in in_order(index_parts) {
         if let Some(table) = found.get_mut(&row.text(0)) {
-            add_index_part(&mut table.indexes, &row);
+            indexes::add_part(table, &row, &reader.server);
         }
     }
     Ok(found.into_values().collect())
@@ -164,29 +162,6 @@ fn column_scan(condition: &Condition) -> Scan {
     information("COLUMNS", columns, condition)
 }
 
-/// The last columns tell of an index that is disabled, invisible or ignored. A hint that names one fails.
-fn index_scan(server: &MysqlServer, condition: &Condition) -> Scan {
-    let mut scan = information(
-        "STATISTICS",
-        &[
-            "TABLE_NAME",
-            "SEQ_IN_INDEX",
-            "INDEX_NAME",
-            "NON_UNIQUE",
-            "COLUMN_NAME",
-            "SUB_PART",
-            "INDEX_TYPE",
-            "COMMENT",
-        ],
-        condition,
-    );
-    scan.columns.extend(match server.is_mariadb() {
-        true => crate::version::at_least(&server.version, 10, 6).then_some("IGNORED"),
-        false => server.is_mysql_8().then_some("IS_VISIBLE"),
-    });
-    scan
-}
-
 /// Sorts by the position in the second column.
 fn in_order(mut rows: Vec<Row>) -> Vec<Row> {
     rows.sort_by_cached_key(|row| row.optional::<u32>(1));
@@ -205,6 +180,7 @@ fn table(database: &str, row: &Row) -> SourceTable {
         estimated_bytes: row.optional(4).unwrap_or(0),
         columns: Vec::new(),
         indexes: Vec::new(),
+        lossy_indexes: Vec::new(),
     }
 }
 
@@ -216,16 +192,6 @@ fn column(row: &Row, computed: bool) -> SourceColumn {
         nullable: row.get(5) == Some("YES"),
         comment: row.text(6),
     }
-}
-
-fn add_index_part(indexes: &mut Vec<Index>, row: &Row) {
-    let name = row.text(2);
-    let at = indexes.iter().position(|index| index.name == name).unwrap_or_else(|| {
-        indexes.push(Index { name, unique: row.get(3) == Some("0"), columns: Vec::new(), partial: false });
-        indexes.len() - 1
-    });
-    indexes[at].columns.push(row.text(4));
-    indexes[at].partial |= row.get(5).is_some() || row.get(6) != Some("BTREE");
 }
 
 /// The types of expressions over a table, as MySQL would send them. No row is read.

@@ -6,6 +6,7 @@ pub mod changed;
 pub mod direct;
 pub mod endpoint;
 pub mod gateway;
+mod indexes;
 pub mod keys;
 pub mod quote;
 pub mod ranges;

@@ -29,7 +29,7 @@ pub fn weigh(reader: &Reader, table: &SourceTable, portions: &[Portion], cap: u6
     // Under FORCE INDEX, MySQL makes no dives.
     let from = |(index, rows): &Portion| {
         let hint = index.map(|index| format!(" USE INDEX ({})", quote::name(index))).unwrap_or_default();
-        format!("FROM {}{hint}{}", table.sql(), rows.mysql())
+        format!("FROM {}{hint}{}", table.for_reading(), rows.mysql())
     };
     let Some(direct) = reader.direct() else {
         let count =
@@ -122,7 +122,7 @@ impl Splitter<'_> {
     fn from(&self, condition: &Condition) -> String {
         format!(
             "FROM {} FORCE INDEX ({}){}",
-            self.table.sql(),
+            self.table.for_reading(),
             quote::name(self.index),
             self.within.and(condition).mysql()
         )

@@ -153,7 +153,7 @@ impl Reader {
     pub fn count(&self, table: &SourceTable, condition: &Condition) -> Result<u64> {
         let rows = match self.tables_only() {
             Some(_) => self.over_mounted(table, "count()", condition)?,
-            None => self.select(&Select::count(&table.sql(), condition))?,
+            None => self.select(&Select::count(&table.for_reading(), condition))?,
         };
         single(rows)?.number(0)
     }
@@ -171,8 +171,9 @@ impl Reader {
                 self.over_mounted(table, &counts.ok_or_else(needs_statements)?.join(", "), within)?
             }
             None => {
-                let count =
-                    |part| format!("(SELECT COUNT(*) FROM {}{})", table.sql(), within.and(part).mysql());
+                let count = |part| {
+                    format!("(SELECT COUNT(*) FROM {}{})", table.for_reading(), within.and(part).mysql())
+                };
                 self.select(&Select::new(parts.iter().map(count), "FROM DUAL"))?
             }
         };

@@ -47,6 +47,8 @@ pub struct SourceTable {
     pub estimated_bytes: u64,
     pub columns: Vec<SourceColumn>,
     pub indexes: Vec<Index>,
+    /// The names of further indexes, by which MySQL would find too few rows.
+    pub lossy_indexes: Vec<String>,
 }
 
 impl SourceTable {
@@ -57,6 +59,12 @@ impl SourceTable {
 
     pub fn sql(&self) -> String {
         quote::table(&self.database, &self.name)
+    }
+
+    /// What to put after FROM. Further index hints may follow.
+    pub fn for_reading(&self) -> String {
+        let ignored = self.lossy_indexes.iter().map(|name| format!(" IGNORE INDEX ({})", quote::name(name)));
+        self.sql() + &ignored.collect::<String>()
     }
 
     /// MySQL ignores letter case in column names.

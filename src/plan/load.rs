@@ -83,7 +83,7 @@ impl Load {
             targets,
             values,
             refusals,
-            table: plan.source().sql(),
+            table: plan.source().for_reading(),
             server: server.clone(),
         }
     }

@@ -103,6 +103,11 @@ pub fn require_mountable(plan: &TablePlan, rows: &Condition, servers: Servers) -
         let name = table.escape_debug();
         return Err(needs_direct(format!("ClickHouse {version} cannot quote the name of {name} for MySQL")));
     }
+    if let Some(index) = plan.source().lossy_indexes.first() {
+        return Err(needs_direct(format!(
+            "ClickHouse {version} cannot keep MySQL from reading {table} by the multi-valued index {index}, which lacks rows"
+        )));
+    }
     let lost = |column: &ColumnPlan| {
         let why = column
             .rule

@@ -86,7 +86,7 @@ impl Tenant {
             let (text, exact) = (quote::text(value), bytewise(column));
             let rest = format!(
                 "FROM {} WHERE {} = {text} AND {exact} <> {} GROUP BY 1 LIMIT 10",
-                plan.source().sql(),
+                plan.source().for_reading(),
                 column.sql,
                 quote::bytes(&bytes)
             );

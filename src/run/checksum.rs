@@ -103,7 +103,7 @@ impl<'a> Summer<'a> {
     pub fn source_sum(&self, hint: &str, rows: &Condition) -> Select {
         Select::new(
             ["COUNT(*)".into(), self.checksum.sum().mysql],
-            format!("FROM {}{hint}{}", self.plan.source().sql(), rows.mysql()),
+            format!("FROM {}{hint}{}", self.plan.source().for_reading(), rows.mysql()),
         )
     }
 
@@ -203,8 +203,10 @@ impl<'a> Summer<'a> {
         clickhouse: Vec<String>,
         tail: &str,
     ) -> Result<(Vec<Row>, Vec<Row>)> {
-        let select =
-            Select::new(mysql, format!("FROM {}{}{tail}", self.plan.source().sql(), slice.source.mysql()));
+        let select = Select::new(
+            mysql,
+            format!("FROM {}{}{tail}", self.plan.source().for_reading(), slice.source.mysql()),
+        );
         let (columns, rest) = (clickhouse.join(", "), format!("{}{tail}", slice.within));
         let source = || match self.session.reader.tables_only() {
             Some(_) => reread::ask(self.session, self.plan, self.source, &columns, &rest),

@@ -43,8 +43,12 @@ pub fn probe(session: &Session, job: &CopyJob, table: &Inspected) -> Result<Prob
         let split = Split::For { jobs: job.jobs, rows_per_second: None };
         let reading = reading::choose(reader, &table.source, &scope, split)?;
         answers.extend(parallel::map(&reading.ranges, job.jobs, |range| {
-            let from =
-                format!("FROM {}{}{}", table.source.sql(), reading.hint, scope.source.and(range).mysql());
+            let from = format!(
+                "FROM {}{}{}",
+                table.source.for_reading(),
+                reading.hint,
+                scope.source.and(range).mysql()
+            );
             reader.select(&Select::new(&tests, from))
         }));
     }

@@ -196,7 +196,8 @@ fn folded_counts(
         }
         _ => ("COUNT(*)".into(), "count()".into(), "rows that the engine has added up count as missing"),
     };
-    let select = Select::new([mysql], format!("FROM {}{}", plan.source().sql(), scope.source.mysql()));
+    let select =
+        Select::new([mysql], format!("FROM {}{}", plan.source().for_reading(), scope.source.mysql()));
     let found =
         session.clickhouse.row(&format!("SELECT {clickhouse} FROM {}", plan.target.live(&scope.target)))?;
     Ok(((single(session.reader.select(&select)?)?.number(0)?, found.number(0)?), note.into()))

@@ -2,6 +2,7 @@
 
 use clickferry_sandbox::{Mysql, Pair, Sandbox};
 
+use crate::servers::OLDEST;
 use crate::support::{Cli, ROUTES, database, numbers};
 
 const ROWS: u64 = 120_000;
@@ -114,6 +115,29 @@ fn an_index_that_mysql_may_not_use_is_not_named() {
             cli.run("copy --table t --tenant 7 --create --dry-run").ok().never_says("(`org`)");
             cli.run("copy --table t --tenant 7 --create").ok();
             assert_eq!(pair.clickhouse("SELECT count(), min(n) FROM t"), "20\t7");
+        }
+    }
+}
+
+#[test]
+fn rows_that_a_multi_valued_index_lacks_are_copied_and_counted() {
+    let older = Pair::new(&Sandbox::shared().mysql, &OLDEST);
+    for (pair, routes) in [(database(), &ROUTES[..]), (older, &["auto"])] {
+        pair.mysql(&format!(
+            "CREATE TABLE t (id INT PRIMARY KEY, org_id INT, tags JSON, KEY k (org_id, (CAST(tags AS UNSIGNED ARRAY))));
+             INSERT INTO t SELECT n, n % 50, ELT(1 + n % 3, '[]', '[1, 2]', '[4]') FROM {}; ANALYZE TABLE t",
+            numbers(3000)
+        ));
+        for config in ["", "[tables.t]\nwhere = 'id > 0'"] {
+            let cli = Cli::new(&pair).config(config);
+            for route in routes {
+                cli.run(&format!("copy --table t --tenant 7 --create --route {route}"))
+                    .ok()
+                    .never_says("changing");
+                assert_eq!(pair.clickhouse("SELECT count(), countIf(tags = '[]') FROM t"), "60\t20");
+            }
+            cli.run("verify --table t --tenant 7").ok();
+            cli.run("verify --table t --tenant 7 --checksum").ok();
         }
     }
 }

@@ -7,7 +7,7 @@ use clickferry_sandbox::{ClickHouse, Mysql, Pair, READER_PASSWORD, Sandbox};
 use crate::contacts::{COPY, VERIFY, assert_tenant_matches, fill_contacts, fingerprint};
 use crate::support::{Cli, ROUTES, assert_no_staging};
 
-static OLDEST: LazyLock<ClickHouse> = LazyLock::new(|| ClickHouse::builder().version("24.8").start());
+pub static OLDEST: LazyLock<ClickHouse> = LazyLock::new(|| ClickHouse::builder().version("24.8").start());
 static IN_UTC: LazyLock<Mysql> = LazyLock::new(|| Mysql::builder().time_zone("+00:00").start());
 
 fn oldest() -> Pair {

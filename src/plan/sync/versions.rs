@@ -130,7 +130,7 @@ impl Comparison {
         let rows = self.load.scope.source.and(&present).mysql();
         Select::new(
             [format!("MAX({number})")],
-            format!("FROM {}{}{rows}", self.load.table.source().sql(), self.load.reading.hint),
+            format!("FROM {}{}{rows}", self.load.table.source().for_reading(), self.load.reading.hint),
         )
     }
 

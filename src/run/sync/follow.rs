@@ -92,5 +92,5 @@ pub fn rows_of(
     let keys = exported(reader, identity, keys)?;
     let conditions =
         keys.chunks(1).filter_map(|key| changed::batches(&identity.sources(), key, &reader.server)).flatten();
-    Ok(conditions.map(|row| format!("FROM {}{hint}{}", source.sql(), row.mysql())).collect())
+    Ok(conditions.map(|row| format!("FROM {}{hint}{}", source.for_reading(), row.mysql())).collect())
 }
