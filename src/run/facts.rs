@@ -10,6 +10,7 @@ use crate::mysql::types::Kind;
 use crate::plan::hazards::{self, Facts};
 use crate::plan::table::TablePlan;
 use crate::plan::tenant::Scope;
+use crate::problem::problem;
 use crate::row::single;
 
 /// The facts from ClickHouse.
@@ -75,7 +76,21 @@ pub fn other_spellings(session: &Session, plan: &TablePlan, scope: &Scope) -> Re
         let row = single(session.reader.with_mounted(plan.source(), sql)?)?;
         return Ok(serde_json::from_str(&row.text(0))?);
     }
-    let rows = session.reader.select(select)?;
+    let rows = session.reader.select(select).map_err(|error| {
+        match error.to_string().contains("Illegal mix of collations") {
+            true => problem(
+                format!(
+                    "tenant '{}' is no value of {}.{}, whose character set is {}",
+                    tenant.value,
+                    plan.source().name,
+                    tenant.column.name,
+                    tenant.column.kind.charset.as_deref().unwrap_or_default()
+                ),
+                "check the tenant's spelling",
+            ),
+            false => error,
+        }
+    })?;
     rows.iter().map(|row| Ok(String::from_utf8_lossy(&hex::decode(row.text(0))?).into_owned())).collect()
 }
 

@@ -88,3 +88,12 @@ fn spellings_that_only_mysql_takes_for_one_tenant_are_refused_and_listed() {
         assert_eq!(versions(&pair), "112");
     });
 }
+
+#[test]
+fn a_tenant_that_the_columns_character_set_lacks_is_refused_by_name() {
+    let pair = database();
+    pair.mysql("CREATE TABLE t (id INT PRIMARY KEY, org_id VARCHAR(9) CHARACTER SET latin1)");
+    for cli in [Cli::new(&pair), Cli::one_tunnel(&pair)] {
+        cli.run("copy --table t --create --tenant 日本").refused().says("whose character set is latin1");
+    }
+}
