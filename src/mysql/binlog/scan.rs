@@ -8,8 +8,9 @@ use mysql::binlog::events::{Event, EventData, FormatDescriptionEvent, RowsEventD
 use mysql::binlog::{EventFlags, EventType};
 use mysql::{BinlogDumpFlags, BinlogRequest};
 
-use super::image::Layout;
+use super::image::{Image, Layout};
 use super::statement::Statement;
+use super::table::Parent;
 use super::value::little_endian;
 use super::watch::{Seen, Watch};
 use super::{Binlog, Gap, Position};
@@ -196,7 +197,7 @@ impl<'a> Pass<'a> {
     fn statement(&mut self, database: &str, text: &str) {
         let statement = Statement::new(database, text);
         if !statement.is_harmless() {
-            self.give_up(|watch| statement.gap(&watch.database, &watch.table));
+            self.give_up(|watch| watch.tables().find_map(|(database, table)| statement.gap(database, table)));
         }
     }
 
@@ -204,11 +205,8 @@ impl<'a> Pass<'a> {
         let (database, table, ignores_case) =
             (map.database_name(), map.table_name(), self.binlog.ignores_case);
         let same = |a: &str, b: &str| a == b || (ignores_case && a.to_lowercase() == b.to_lowercase());
-        let tables = self.scopes.iter().flat_map(|(_, watch, _)| {
-            let parents = watch.parents.iter().map(|parent| (&parent.database, &parent.table));
-            parents.chain([(&watch.database, &watch.table)])
-        });
-        match tables.into_iter().find(|known| same(known.1, &table) && same(known.0, &database)) {
+        let mut tables = self.scopes.iter().flat_map(|(_, watch, _)| watch.tables());
+        match tables.find(|known| same(known.1, &table) && same(known.0, &database)) {
             Some((database, table)) => {
                 let mapped =
                     Mapped { database: database.clone(), table: table.clone(), layout: Layout::of(map) };
@@ -220,8 +218,6 @@ impl<'a> Pass<'a> {
 
     fn rows(&mut self, event: &RowsEventData) {
         let Some(Mapped { database, table, layout }) = self.mapped.get(&event.table_id()) else { return };
-        let (had_row, has_row) =
-            (event.columns_before_image().is_some(), event.columns_after_image().is_some());
         let kept_events = if self.binlog.ordered_commits { 1 } else { UNORDERED_COMMITS };
         let mut bytes: usize = self.scopes.iter().map(|(.., seen)| seen.bytes).sum();
         for (_, watch, seen) in
@@ -229,7 +225,12 @@ impl<'a> Pass<'a> {
         {
             let mut parents =
                 watch.parents.iter().filter(|parent| (&parent.database, &parent.table) == (database, table));
-            if had_row && parents.any(|parent| if has_row { parent.on_update } else { parent.on_delete }) {
+            let cascades = |parent: &Parent| {
+                let mut found = false;
+                let visit = |before: &Image, after: &Image| found |= parent.cascades(before, after);
+                layout.as_ref().and_then(|layout| layout.rows(event, visit)).is_none() || found
+            };
+            if event.columns_before_image().is_some() && parents.any(cascades) {
                 seen.give_up(format!(
                     "a foreign key cascades from {table}, which changed, and the server does not log cascades"
                 ));

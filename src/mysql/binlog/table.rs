@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 
+use super::image::{Field, Image};
 use super::statement::names;
 use super::{Binlog, Gap};
 use crate::mysql::quote;
-use crate::mysql::schema::SourceTable;
+use crate::mysql::schema::{SourceTable, same_name};
 use crate::problem::server_code;
 
 /// Engines whose rows live elsewhere, or vanish at a restart.
@@ -40,6 +41,21 @@ pub struct Parent {
     pub table: String,
     pub on_delete: bool,
     pub on_update: bool,
+    /// The places of the columns that the key refers to, if they are known.
+    referenced: Option<Vec<usize>>,
+}
+
+impl Parent {
+    /// Whether this change of one of its rows can reach our table.
+    pub fn cascades(&self, before: &Image, after: &Image) -> bool {
+        let changed =
+            |&at: &usize| after.get(at).is_none_or(|new| *new != Field::Absent && *new != before[at]);
+        match (before.is_empty(), after.is_empty()) {
+            (true, _) => false,
+            (_, true) => self.on_delete,
+            _ => self.on_update && self.referenced.as_ref().is_none_or(|places| places.iter().any(changed)),
+        }
+    }
 }
 
 /// The word, if there is one, by which an expression's value can change while its row does not.
@@ -52,17 +68,17 @@ pub fn outside_the_row(expression: &str) -> Option<&'static str> {
     NOT_OF_THE_ROW.into_iter().find(is_used)
 }
 
-/// The quoted names in a piece of SHOW CREATE TABLE, up to the first bracket outside them.
-fn quoted_names(text: &str) -> Vec<String> {
+/// The quoted names in a piece of SHOW CREATE TABLE up to the first `end` outside them, and what follows.
+fn quoted_names(text: &str, end: char) -> (Vec<String>, String) {
     let (mut found, mut chars) = (Vec::new(), text.chars().peekable());
-    while let Some(mark @ ('`' | '"')) = chars.find(|c| matches!(c, '`' | '"' | '(')) {
+    while let Some(mark @ ('`' | '"')) = chars.find(|&c| c == '`' || c == '"' || c == end) {
         let mut name = String::new();
         while let Some(c) = chars.next().filter(|&c| c != mark || chars.next_if_eq(&mark).is_some()) {
             name.push(c);
         }
         found.push(name);
     }
-    found
+    (found, chars.collect())
 }
 
 impl Binlog {
@@ -98,16 +114,18 @@ impl Binlog {
                     ["CASCADE", "SET "].iter().any(|action| rule.contains(&format!(" ON {on} {action}")))
                 };
                 let (on_delete, on_update) = (acts("DELETE"), acts("UPDATE"));
-                let parent = match &quoted_names(rule)[..] {
+                let (path, columns) = quoted_names(rule, '(');
+                let (database, table) = match &path[..] {
                     _ if !on_delete && !on_update => continue,
-                    [table] => {
-                        Parent { database: database.clone(), table: table.clone(), on_delete, on_update }
-                    }
-                    [database, table] => {
-                        Parent { database: database.clone(), table: table.clone(), on_delete, on_update }
-                    }
+                    [table] => (database.clone(), table.clone()),
+                    [database, table] => (database.clone(), table.clone()),
                     _ => return Ok(Err("a foreign key cascades, which this server does not log".into())),
                 };
+                let referenced = match on_update && !self.hides_keys {
+                    true => self.places(&database, &table, &quoted_names(&columns, ')').0)?,
+                    false => None,
+                };
+                let parent = Parent { database, table, on_delete, on_update, referenced };
                 if !parents.contains(&parent) {
                     open.push((parent.database.clone(), parent.table.clone()));
                     parents.push(parent);
@@ -115,5 +133,17 @@ impl Binlog {
             }
         }
         Ok(Ok(parents))
+    }
+
+    /// Where the named columns stand in a table's rows. `None` if the catalog does not show them all.
+    fn places(&self, database: &str, table: &str, names: &[String]) -> Result<Option<Vec<usize>>> {
+        let sql = format!(
+            "SELECT COLUMN_NAME, ORDINAL_POSITION - 1 FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {}",
+            quote::text(database),
+            quote::text(table)
+        );
+        let columns = self.direct.batch(&[sql])?.concat();
+        let place = |name: &String| columns.iter().find(|row| same_name(&row.text(0), name))?.optional(1);
+        Ok(names.iter().map(place).collect::<Option<Vec<_>>>().filter(|places| !places.is_empty()))
     }
 }

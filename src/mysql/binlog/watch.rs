@@ -82,6 +82,12 @@ impl Seen {
 }
 
 impl Watch {
+    /// The database and name of its table, and of each parent.
+    pub fn tables(&self) -> impl Iterator<Item = (&String, &String)> {
+        let parents = self.parents.iter().map(|parent| (&parent.database, &parent.table));
+        [(&self.database, &self.table)].into_iter().chain(parents)
+    }
+
     /// Whether the row is in the scope. `None` if the images do not tell.
     fn holds(&self, layout: &Layout, images: [&Image; 2]) -> Option<bool> {
         match &self.tenant {

@@ -155,6 +155,31 @@ fn cascades_are_followed_only_where_the_server_logs_them() {
 }
 
 #[test]
+fn an_update_of_a_parent_cascades_only_from_the_column_that_is_referred_to() {
+    let pair = database();
+    fill_items(&pair, 100);
+    pair.mysql(
+        "CREATE TABLE owners (name TEXT, id INT PRIMARY KEY, `the) code` INT UNIQUE);
+         INSERT INTO owners VALUES ('', 1, 1), ('', 2, 2); UPDATE items SET amount = IF(id = 2, 2, 1);
+         ALTER TABLE items ADD FOREIGN KEY (amount) REFERENCES owners (`the) code`) ON UPDATE CASCADE",
+    );
+    let sync = Syncer::new(&pair, ITEMS, "").started();
+    for image in ["FULL", "MINIMAL"] {
+        let update =
+            |set: &str| pair.mysql(&format!("SET binlog_row_image = {image}; UPDATE owners SET {set}"));
+        update("name = CONCAT(name, 'x'), id = id + 10");
+        sync.applies(0);
+        update("`the) code` = `the) code` + 10");
+        sync.copies("cascades from owners");
+    }
+    // Where the code stands now, the event has the name, which did not change.
+    pair.mysql(
+        "UPDATE owners SET `the) code` = `the) code` + 10; ALTER TABLE owners MODIFY `the) code` INT FIRST",
+    );
+    sync.copies("DDL on owners");
+}
+
+#[test]
 fn tables_whose_rows_no_key_finds() {
     let pair = database();
     pair.mysql(
