@@ -78,6 +78,12 @@ impl CopyPlan {
         self.working(STAGING)
     }
 
+    /// Whether the target has a TTL that removes rows, and none that adds them up.
+    pub fn expires_rows(&self) -> bool {
+        let engine = self.table.target.storage();
+        !ttl::expiries(engine).is_empty() && !ttl::groups(engine)
+    }
+
     /// Whether the only range can load straight into staging.
     pub fn loads_in_place(&self) -> bool {
         self.reading.ranges.len() == 1 && self.staging_keeps_rows()

@@ -225,6 +225,13 @@ impl TablePlan {
         Ok(())
     }
 
+    /// The column that fills a target column, whose name may be quoted.
+    pub fn filling(&self, target_column: &str) -> Option<&ColumnPlan> {
+        self.columns
+            .iter()
+            .find(|column| column.target.name == crate::clickhouse::syntax::unquote(target_column))
+    }
+
     pub fn source(&self) -> &SourceTable {
         &self.inspected.source
     }

@@ -23,6 +23,11 @@ pub fn expiries(engine: &Engine) -> Vec<Expiry<'_>> {
     items(ttl).into_iter().filter(|rule| !moves(rule)).map(expiry).collect()
 }
 
+/// Whether a rule folds expired rows into one, in which no key finds them any more.
+pub fn groups(engine: &Engine) -> bool {
+    engine.ttl.as_deref().is_some_and(|ttl| split_once(ttl, " GROUP BY ").is_some())
+}
+
 /// True for rows that are sure to stay until `moment`, in seconds since 1970.
 pub fn lasting(engine: &Engine, moment: u64) -> String {
     let lasts = |expiry: &Expiry| {

@@ -3,6 +3,7 @@
 pub mod checksum;
 pub mod copy;
 pub mod doctor;
+mod expiry;
 pub mod facts;
 pub mod find;
 pub mod inspect;

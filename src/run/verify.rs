@@ -7,18 +7,15 @@ use super::checksum::{Difference, Summer};
 use super::job::Selection;
 use super::reading::{self, Split};
 use super::session::Session;
-use super::{facts, inspect};
-use crate::clickhouse::types::Base;
-use crate::clickhouse::{quote, syntax};
-use crate::mysql::select::{Condition, Select};
-use crate::mysql::types::Kind;
+use super::{expiry, facts, inspect};
+use crate::mysql::select::Select;
 use crate::parallel;
 use crate::plan::columns::ColumnPlan;
 use crate::plan::create::Probed;
+use crate::plan::hazards;
 use crate::plan::options::Allowed;
 use crate::plan::table::{Inspected, TablePlan};
 use crate::plan::tenant::Scope;
-use crate::plan::{hazards, ttl};
 use crate::problem::problem;
 use crate::row::single;
 
@@ -74,7 +71,7 @@ fn verify(
         comparison.mysql_rows = session.reader.count(plan.source(), &scope.source)?;
         return Ok(comparison);
     }
-    comparison.notes.extend(leave_out_expiring(session, &plan, &mut scope)?);
+    comparison.notes.extend(expiry::leave_out(session, &plan, &mut scope)?);
     let (engine, target) = (plan.target.storage(), plan.target.live(&scope.target));
     let (source_rows, target_rows) = match checksum {
         _ if engine.folds() && !engine.replaces() => {
@@ -109,50 +106,6 @@ fn verify(
     Ok(Comparison { matches, mysql_rows: source_rows, clickhouse_rows: Some(target_rows), ..comparison })
 }
 
-fn filling<'a>(plan: &'a TablePlan, target_column: &str) -> Option<&'a ColumnPlan> {
-    plan.columns.iter().find(|column| column.target.name == syntax::unquote(target_column))
-}
-
-/// Narrows the scope to rows that the target's TTL has not reached, for rules of the usual form
-/// `column + INTERVAL`. Says what it did.
-fn leave_out_expiring(session: &Session, plan: &TablePlan, scope: &mut Scope) -> Result<Option<String>> {
-    let mut note = None;
-    for expiry in ttl::expiries(plan.target.storage()) {
-        let (start, interval) =
-            syntax::split_once(expiry.expires, " + ").unwrap_or((expiry.expires, "toIntervalSecond(0)"));
-        let (function, arguments) = syntax::call(start);
-        let column = filling(plan, arguments.first().unwrap_or(&start))
-            .filter(|column| column.source.kind.is_calendar() && interval.starts_with("toInterval"));
-        let Some(column) = column else {
-            return Ok(Some(format!("rows past the TTL {} count as missing", expiry.expires)));
-        };
-        let (zone, by_day) = match &column.target.kind.base {
-            Base::DateTime { zone, .. } => (zone.clone(), !["toDateTime", start].contains(&function)),
-            _ => (None, true),
-        };
-        let zone = quote::text(zone.as_ref().unwrap_or(&session.clickhouse.server.time_zone));
-        let soon = format!("now({zone}) - {interval} + 600");
-        let cutoff = if by_day { format!("toStartOfDay({soon}) + toIntervalDay(1)") } else { soon };
-        let row = session.clickhouse.row(&format!("SELECT toString({cutoff}), toUnixTimestamp({cutoff})"))?;
-        let (source, wall) = (&column.source.sql, row.text(0));
-        let mysql = match column.source.kind.kind {
-            Kind::Timestamp { .. } => format!("UNIX_TIMESTAMP({source}) >= {}", row.text(1)),
-            _ => format!("{source} >= '{wall}'"),
-        };
-        scope.source = scope.source.and(&Condition::new(mysql, None));
-        scope.target += &format!(
-            " AND toDateTime64({}, 6, {zone}) >= toDateTime64({}, 6, {zone})",
-            quote::name(&column.target.name),
-            row.text(1)
-        );
-        note = Some(format!(
-            "rows with {} before {wall} are left out: the TTL removes them",
-            column.target.name
-        ));
-    }
-    Ok(note)
-}
-
 /// For an engine that adds rows up, a figure that merges do not change.
 fn folded_counts(
     session: &Session,
@@ -172,7 +125,7 @@ fn folded_counts(
     }
     let collapses = engine.name.ends_with("CollapsingMergeTree");
     let parts = if collapses { engine.arguments[..1].to_vec() } else { engine.folding_key() };
-    let columns: Option<Vec<&ColumnPlan>> = parts.iter().map(|part| filling(plan, part)).collect();
+    let columns: Option<Vec<&ColumnPlan>> = parts.iter().map(|part| plan.filling(part)).collect();
     let (mysql, clickhouse, note) = match (collapses, columns) {
         (true, Some(sign)) => (
             format!("GREATEST(IFNULL(SUM({}), 0), 0)", sign[0].source.sql),

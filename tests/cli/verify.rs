@@ -16,6 +16,26 @@ fn copied(columns: &str, rows: &str) -> (Pair, Cli) {
 }
 
 #[test]
+fn a_table_that_adds_rows_up_is_counted_by_its_keys() {
+    let pair = database();
+    pair.mysql(&format!(
+        "CREATE TABLE t (id INT PRIMARY KEY, kind INT NOT NULL, n INT NOT NULL); INSERT INTO t SELECT n, n % 7, 1 FROM {}",
+        numbers(100)
+    ));
+    pair.clickhouse(
+        "CREATE TABLE t (id Int32, kind Int32, n Int32) ENGINE = SummingMergeTree(n) ORDER BY kind",
+    );
+    let cli = Cli::new(&pair).flag("--table=t");
+    cli.run("copy").ok();
+    pair.clickhouse("OPTIMIZE TABLE t FINAL");
+    assert_eq!(pair.clickhouse("SELECT count(), sum(n) FROM t"), "7\t100");
+    cli.run("verify").ok().says("distinct keys");
+    cli.run("verify --checksum").refused().says("copy --checksum");
+    pair.mysql("INSERT INTO t VALUES (101, 8, 1)");
+    cli.run("verify").exits(1);
+}
+
+#[test]
 fn plain_verify_compares_counts_only_and_writes_nothing() {
     let pair = contacts(3000);
     let cli = Cli::new(&pair);

@@ -65,6 +65,7 @@ pub fn watch(binlog: &Binlog, plan: &CopyPlan, identity: &Identity) -> Result<Re
         table: source.name.clone(),
         key,
         filtered: plan.table.inspected.options.condition.is_some()
+            || plan.expires_rows()
             || tenant.is_some() != plan.scope.tenant.is_some(),
         tenant,
         parents,

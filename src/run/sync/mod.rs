@@ -13,6 +13,7 @@ use anyhow::Result;
 use self::decide::{Course, Decider, Decision, Trail};
 use super::checksum::Summer;
 use super::copy::{self, Copied, Engine, unchanged};
+use super::expiry;
 use super::job::CopyJob;
 use super::planning::{self, Planned};
 use super::session::Session;
@@ -22,6 +23,7 @@ use crate::plan::copy::{CopyPlan, Statement};
 use crate::plan::sync::keys::most_keys;
 use crate::plan::sync::patch::Patch;
 use crate::plan::sync::saved::Mark;
+use crate::plan::tenant::Scope;
 use crate::problem::server_code;
 use crate::{cancel, console, parallel};
 
@@ -149,8 +151,12 @@ struct Round<'a> {
 /// Both sides, once the changes are in.
 struct Tally {
     changed: u64,
+    /// The rows that are compared, and their number on each side.
+    counted: Scope,
     source: u64,
     target: u64,
+    /// The target's rows, with those that its TTL is about to remove.
+    held: u64,
     /// By how much changes in MySQL since can have moved the two apart.
     explained: u64,
     mark: Mark,
@@ -170,14 +176,14 @@ impl Round<'_> {
             Err(why) => why,
             Ok(tally) => match self.drift(&tally)? {
                 None => {
-                    self.record(tally.mark, tally.target, started)?;
+                    self.record(tally.mark, tally.held, started)?;
                     let behind = tally.source.abs_diff(tally.target);
                     return Ok((Done::Applied { changed: tally.changed, rows: tally.target, behind }, plan));
                 }
                 Some(why) => {
                     // The rows that this round added are ours too.
                     plan.facts.own_rows += tally.changed;
-                    plan.facts.old_rows = tally.target;
+                    plan.facts.old_rows = tally.held;
                     why
                 }
             },
@@ -188,23 +194,30 @@ impl Round<'_> {
 
     /// Applies the binlog's keys, while MySQL counts the scope.
     fn catch_up(&self, patch: Option<&Patch>) -> Result<Tally> {
-        let (plan, reader) = (self.plan, &self.engine.session.reader);
+        let (plan, session, mut counted) = (self.plan, self.engine.session, self.plan.scope.clone());
         let (Trail::Binlog(binlog, tail), Some(saved)) = (&self.course.trail, &self.course.saved) else {
             // A snapshot cannot change, and the target has the rows that were counted from it.
-            let rows = plan.facts.old_rows;
-            return Ok(Tally { changed: 0, source: rows, target: rows, explained: 0, mark: Mark::Snapshot });
+            let (held, mark) = (plan.facts.old_rows, Mark::Snapshot);
+            return Ok(Tally { changed: 0, counted, source: held, target: held, held, explained: 0, mark });
         };
         let visible = binlog.have_committed(&tail.last_rows)?;
-        let (source, target) = parallel::both(
-            || reader.count(plan.table.source(), &plan.scope.source),
+        if plan.expires_rows() {
+            expiry::leave_out(session, &plan.table, &mut counted)?;
+        }
+        let (source, held) = parallel::both(
+            || session.reader.count(plan.table.source(), &counted.source),
             || patch.map_or(anyhow::Ok(plan.facts.old_rows), |patch| Ok(self.apply(patch)?.rows)),
         );
-        let (target, source, changed) = (target?, source?, patch.map_or(0, |patch| patch.changed));
+        let (held, source, changed) = (held?, source?, patch.map_or(0, |patch| patch.changed));
+        let target = match plan.expires_rows() {
+            true => session.clickhouse.count(&plan.table.target.live(&counted.target))?,
+            false => held,
+        };
         let later = if source == target { 0 } else { tail.moves_since(binlog)? };
         // The next round reads again what this one may not have seen.
         let (mark, unseen) =
             if visible { (Mark::Binlog(tail.watch.from.clone()), 0) } else { (saved.mark.clone(), changed) };
-        Ok(Tally { changed, source, target, explained: later + unseen, mark })
+        Ok(Tally { changed, counted, source, target, held, explained: later + unseen, mark })
     }
 
     fn drift(&self, tally: &Tally) -> Result<Option<Gap>> {
@@ -220,8 +233,8 @@ impl Round<'_> {
             return Ok(None);
         }
         let (reading, target) =
-            (split(session, self.job, plan)?.reading, plan.table.target.live(&plan.scope.target));
-        let (source, target) = Summer::new(session, &plan.table, &plan.scope.source)?.compare(
+            (split(session, self.job, plan)?.reading, plan.table.target.live(&tally.counted.target));
+        let (source, target) = Summer::new(session, &plan.table, &tally.counted.source)?.compare(
             &reading,
             &target,
             self.job.copy.jobs,

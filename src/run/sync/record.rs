@@ -52,6 +52,8 @@ pub fn saved(plan: &CopyPlan, history: &History, target_uuid: Option<&String>) -
         entry.command == COMMAND && !entry.position.is_empty() && entry.tenant == last.tenant
     });
     let (found, left) = (plan.facts.old_rows, last.rows);
+    // The count check of a round by the binlog tells expired rows from lost ones.
+    let expired = found < left && plan.expires_rows() && matches!(saved.mark, Mark::Binlog(_));
     Err(if !others.is_empty() {
         "another run has replaced some of these rows since the last round".into()
     } else if saved.server != fingerprint(&plan.source_identity) {
@@ -63,7 +65,7 @@ pub fn saved(plan: &CopyPlan, history: &History, target_uuid: Option<&String>) -
         format!("{target} is not the table that the last round filled")
     } else if saved.plan != plan_fingerprint(plan) {
         "the columns, their casts or the `where` have changed, by DDL or in the config".into()
-    } else if found != left && died.is_empty() {
+    } else if found != left && died.is_empty() && !expired {
         format!("the counts differ: {target} has {}, and the last round left {}", rows(found), number(left))
     } else {
         return Ok(saved);

@@ -68,8 +68,10 @@ impl Round<'_> {
         let mark = Mark::Version(Tick { column: last.column.clone(), top, since, passed });
         let mut tally = Tally {
             changed: changed.len() as u64,
+            counted: plan.scope.clone(),
             source: scanned,
             target: plan.facts.old_rows,
+            held: plan.facts.old_rows,
             explained: 0,
             mark,
         };
@@ -88,7 +90,8 @@ impl Round<'_> {
                 Err(why) => return Ok(Err(why)),
             };
         let applied = self.apply(&patch)?;
-        (tally.source, tally.target) = (scanned - patch.read + applied.found, applied.rows);
+        tally.source = scanned - patch.read + applied.found;
+        (tally.target, tally.held) = (applied.rows, applied.rows);
         if applied.wrote && tally.changed == 0 {
             tally.changed = patch.read;
         }

@@ -98,6 +98,41 @@ fn a_delete_is_hastened_only_where_that_undoes_no_stop() {
 }
 
 #[test]
+fn rows_that_a_ttl_has_removed_start_no_full_copy_and_lost_rows_do() {
+    let pair = items("", "MergeTree ORDER BY id TTL toDateTime(updated_at) + INTERVAL 30 DAY");
+    pair.mysql("UPDATE items SET updated_at = NOW() - INTERVAL IF(id <= 60, 1, 40) DAY");
+    let sync = Syncer::new(&pair, "--table items", "--checksum").started();
+    pair.clickhouse("OPTIMIZE TABLE items FINAL");
+    assert_eq!(pair.clickhouse("SELECT count() FROM items"), "60");
+    sync.applies(0);
+    pair.mysql("UPDATE items SET amount = 0 WHERE id IN (1, 99); UPDATE items SET updated_at = '2020-01-01' WHERE id = 2");
+    sync.applies(3);
+    pair.clickhouse("OPTIMIZE TABLE items FINAL");
+    assert_eq!(
+        pair.clickhouse("SELECT count(), min(id), max(id), countIf(id = 2) FROM items"),
+        "60\t1\t99\t0"
+    );
+
+    pair.clickhouse("DELETE FROM items WHERE id = 3");
+    sync.cli.run("verify --table items").exits(1).says("the TTL removes them");
+    sync.copies("the counts differ");
+}
+
+#[test]
+fn rows_that_a_ttl_has_added_up_are_not_added_again() {
+    let ttl = "TTL toDateTime(updated_at) + INTERVAL 30 DAY GROUP BY org_id SET amount = sum(amount)";
+    let pair = items("", &format!("MergeTree ORDER BY (org_id, id) {ttl}"));
+    let sync = Syncer::new(&pair, "--table items", "").started();
+    pair.clickhouse("OPTIMIZE TABLE items FINAL");
+    pair.mysql("UPDATE items SET amount = 1000, updated_at = updated_at WHERE id = 7");
+    sync.run().ok().says("full copy");
+    assert_eq!(
+        pair.clickhouse("SELECT sum(amount) FROM items"),
+        pair.mysql_value("SELECT SUM(amount) FROM items")
+    );
+}
+
+#[test]
 fn a_sort_key_that_is_not_the_rows_identity_takes_no_tombstone() {
     let pair = items(VERSIONED, "ReplacingMergeTree(_sync_version) ORDER BY (org_id, updated_at)");
     Syncer::new(&pair, "--table items", "").started().copies("id is not in the ORDER BY");
