@@ -153,7 +153,7 @@ impl Reader {
     pub fn count(&self, table: &SourceTable, condition: &Condition) -> Result<u64> {
         let rows = match self.tables_only() {
             Some(_) => self.over_mounted(table, "count()", condition)?,
-            None => self.select(&Select::count(&table.for_reading(), condition))?,
+            None => self.select(&Select::count(table, condition))?,
         };
         single(rows)?.number(0)
     }

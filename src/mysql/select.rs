@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::schema::MysqlServer;
+use super::schema::{MysqlServer, SourceTable};
 use super::{gateway, quote};
 
 /// A filter on source rows, in MySQL's dialect and, where it can be said there, in ClickHouse's.
@@ -86,8 +86,12 @@ impl Select {
         Self { columns: columns.into_iter().map(Into::into).collect(), rest: rest.into() }
     }
 
-    pub fn count(table: &str, condition: &Condition) -> Self {
-        Self::new(["COUNT(*)"], format!("FROM {table}{}", condition.mysql()))
+    /// For a bare `COUNT(*)` MySQL 8 starts threads, which takes longer than to read a small table.
+    pub fn count(table: &SourceTable, condition: &Condition) -> Self {
+        const WORTH_THREADS: u64 = 20_000;
+        let is_slow = condition.mysql.is_empty() && table.estimated_rows < WORTH_THREADS;
+        let count = if is_slow { "IFNULL(SUM(1), 0)" } else { "COUNT(*)" };
+        Self::new([count], format!("FROM {}{}", table.for_reading(), condition.mysql()))
     }
 
     /// Columns are named `c0`, `c1` and so on. The hints lift the server's global limits on

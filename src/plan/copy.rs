@@ -247,7 +247,7 @@ impl CopyPlan {
         };
         let (staging, ranges) = (self.staging(), self.reading.ranges.len());
         let pieces: Vec<TableName> = (0..ranges).map(|range| self.piece(range, 0)).collect();
-        let count = Select::count(&self.table.source().for_reading(), &self.scope.source);
+        let count = Select::count(self.table.source(), &self.scope.source);
         add(
             "Count the source, beside the load.",
             "mysql",

@@ -177,7 +177,7 @@ fn measure_source(
     let mut counted = None;
     if !table.is_view && table.estimated_rows < COUNTED_UP_TO && reader.tables_only().is_none() {
         let first = format!("(SELECT 1 FROM {} LIMIT {COUNTED_UP_TO}) AS first_rows", table.sql());
-        let count = reader.select(&Select::count(&first, &Condition::everything()));
+        let count = reader.select(&Select::new(["COUNT(*)"], format!("FROM {first}")));
         counted = unless_rejected(count.and_then(|rows| single(rows)?.number(0)))?;
     }
     let column = tenant_column(&table.name, named.as_deref(), |name| table.column(name)).unwrap_or(None);

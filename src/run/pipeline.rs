@@ -186,21 +186,17 @@ impl Engine<'_> {
     /// Fails if the target is no longer what was planned for. Gives staging's uuid.
     pub fn check_target(&self, plan: &CopyPlan) -> Result<String> {
         let (table, name) = (&plan.table, &plan.table.target.name);
-        let catalog = |column: &str, of: &TableName| {
-            format!(
-                "(SELECT any(toString({column})) FROM system.tables WHERE database = {} AND name = {})",
-                quote::text(&of.database),
-                quote::text(&of.table)
-            )
-        };
-        let existing = table.inspected.existing.as_ref();
+        let (existing, staging) = (table.inspected.existing.as_ref(), plan.staging());
         let old_rows = existing
             .filter(|_| plan.scope.tenant.is_none())
             .map_or("0".into(), |existing| format!("(SELECT count() FROM {})", existing.live("1")));
         let row = self.session.clickhouse.row(&format!(
-            "SELECT {}, {}, {old_rows}",
-            catalog("uuid", &plan.staging()),
-            catalog("create_table_query", name)
+            "SELECT anyIf(toString(uuid), name = {0}), anyIf(create_table_query, database = {1} AND name = {2}), {old_rows} \
+             FROM system.tables WHERE database IN ({1}, {3}) AND name IN ({0}, {2})",
+            quote::text(&staging.table),
+            quote::text(&name.database),
+            quote::text(&name.table),
+            quote::text(&staging.database)
         ))?;
         // Another tenant of this very run may have made the table, or added the columns.
         let ours_to_change = !plan.prepare_target().is_empty();

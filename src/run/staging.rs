@@ -100,7 +100,7 @@ impl<'a> Stager<'a> {
 
     /// Loads the one range and counts it in the same snapshot, where `questions` are asked too.
     pub fn fill_from_snapshot(&self, questions: Vec<Select>) -> Result<Staged> {
-        let count = Select::count(&self.plan.table.source().for_reading(), &self.plan.scope.source);
+        let count = Select::count(self.plan.table.source(), &self.plan.scope.source);
         let (piece, mut answers) = self.load(0, &[vec![count], questions].concat())?;
         let count = single(answers.remove(0))?.number(0)?;
         if piece.rows != count {
