@@ -99,8 +99,15 @@ impl Ledger {
         Self { clickhouse: clickhouse.clone(), table, exists: AtomicBool::new(false) }
     }
 
-    /// A row written twice, after a dropped connection, does no harm.
     pub fn write(&self, entry: &Entry) -> Result<()> {
+        self.write_all(std::slice::from_ref(entry))
+    }
+
+    /// A row written twice, after a dropped connection, does no harm.
+    pub fn write_all(&self, entries: &[Entry]) -> Result<()> {
+        if entries.is_empty() {
+            return Ok(());
+        }
         if !self.exists.load(Ordering::Relaxed) {
             let columns = COLUMNS.map(|(name, kind)| format!("`{name}` {kind}")).join(", ");
             self.clickhouse.execute(&format!(
@@ -111,10 +118,11 @@ impl Ledger {
             self.exists.store(true, Ordering::Relaxed);
         }
         let names = COLUMNS.map(|(name, _)| quote::name(name)).join(", ");
+        let rows: Vec<String> = entries.iter().map(serde_json::to_string).collect::<Result<_, _>>()?;
         self.clickhouse.execute(&format!(
             "INSERT INTO {} ({names}) FORMAT JSONEachRow {}",
             self.table.sql(),
-            serde_json::to_string(entry)?
+            rows.join("\n")
         ))
     }
 

@@ -26,6 +26,9 @@ impl Binlog {
     /// Whether the transactions that wrote these rows have committed. Each is `FROM ... WHERE ...`.
     /// A shared lock on a row is granted only then, and we hold it for one short statement.
     pub fn have_committed(&self, rows: &[String]) -> Result<bool> {
+        if rows.is_empty() {
+            return Ok(true);
+        }
         let reads = rows.iter().flat_map(|row| {
             [
                 "SET TRANSACTION ISOLATION LEVEL READ COMMITTED".into(),

@@ -6,6 +6,7 @@ mod follow;
 mod record;
 mod versions;
 
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -15,6 +16,7 @@ use super::checksum::Summer;
 use super::copy::{self, Copied, Engine, unchanged};
 use super::expiry;
 use super::job::CopyJob;
+use super::ledger::Entry;
 use super::planning::{self, Planned};
 use super::session::Session;
 use crate::console::{number, rows};
@@ -86,9 +88,11 @@ pub fn round(
         console::note(&format!("the ledger keeps its rows of old rounds: {error:#}"));
     }
     let scopes: Vec<_> = scopes.iter().zip(courses?).collect();
-    Ok(engine.each(&scopes, |(scope, course)| {
+    let unrecorded = Mutex::default();
+    let finished = engine.each(&scopes, |(scope, course)| {
         let result = planned(scope, course).and_then(|(plan, course)| {
-            let (round, started) = (Round { engine: &engine, job, plan, course }, Instant::now());
+            let (round, started) =
+                (Round { engine: &engine, job, plan, course, unrecorded: &unrecorded }, Instant::now());
             let (done, plan) = cancel::check().and_then(|()| round.run())?;
             let lag = looked.elapsed() + Duration::from_secs(engine.replication.lag().unwrap_or(0));
             Ok(Synced { done, plan, by: course.trail.name(), elapsed: started.elapsed(), lag })
@@ -96,7 +100,9 @@ pub fn round(
         let finished = Scoped { table: scope.table.clone(), tenant: scope.tenant.clone(), result };
         report(&finished);
         finished
-    }))
+    });
+    cancel::shielded(|| engine.ledger.write_all(&unrecorded.lock().unwrap()))?;
+    Ok(finished)
 }
 
 fn planned<'a>(scope: &'a Planned, course: &'a Option<Result<Course>>) -> Result<(&'a CopyPlan, &'a Course)> {
@@ -146,6 +152,8 @@ struct Round<'a> {
     job: &'a SyncJob,
     plan: &'a CopyPlan,
     course: &'a Course,
+    /// The ledger's rows that are written together, as the round ends.
+    unrecorded: &'a Mutex<Vec<Entry>>,
 }
 
 /// Both sides, once the changes are in.
@@ -176,7 +184,7 @@ impl Round<'_> {
             Err(why) => why,
             Ok(tally) => match self.drift(&tally)? {
                 None => {
-                    self.record(tally.mark, tally.held, started)?;
+                    self.record(&tally, started)?;
                     let behind = tally.source.abs_diff(tally.target);
                     return Ok((Done::Applied { changed: tally.changed, rows: tally.target, behind }, plan));
                 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::Round;
+use super::{Round, Tally};
 use crate::cancel;
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::TableName;
@@ -87,8 +87,15 @@ impl Round<'_> {
         self.engine.ledger.write(&self.entry(self.last(), rows)?)
     }
 
-    pub(super) fn record(&self, mark: Mark, rows: u64, started: Instant) -> Result<()> {
-        self.write(&Saved { mark, ..self.last().clone() }, rows, started)
+    /// Where the target is unchanged the last position still holds, so the row can wait for the other scopes'.
+    pub(super) fn record(&self, tally: &Tally, started: Instant) -> Result<()> {
+        let saved = Saved { mark: tally.mark.clone(), ..self.last().clone() };
+        let entry = self.finished(&saved, tally.held, started)?;
+        if tally.changed > 0 {
+            return cancel::shielded(|| self.engine.ledger.write(&entry));
+        }
+        self.unrecorded.lock().unwrap().push(entry);
+        Ok(())
     }
 
     /// Best effort, since the failure may be ClickHouse's.
@@ -108,39 +115,40 @@ impl Round<'_> {
         let uuids = cancel::shielded(|| target_uuids(self.engine.session, &[plan]))?;
         let target_uuid = uuids.into_values().next().unwrap_or_default();
         let (server, plan) = (fingerprint(&plan.source_identity), plan_fingerprint(plan));
-        self.write(&Saved { mark, server, plan, target_uuid }, rows, started)
+        let entry = self.finished(&Saved { mark, server, plan, target_uuid }, rows, started)?;
+        cancel::shielded(|| self.engine.ledger.write(&entry))
     }
 
-    fn write(&self, saved: &Saved, rows: u64, started: Instant) -> Result<()> {
-        let entry = Entry {
+    fn finished(&self, saved: &Saved, rows: u64, started: Instant) -> Result<Entry> {
+        Ok(Entry {
             result: Outcome::Ok,
             seconds: started.elapsed().as_secs_f64(),
             ..self.entry(saved, rows)?
-        };
-        cancel::shielded(|| self.engine.ledger.write(&entry))
+        })
     }
 }
 
 /// Now and then removes the rows of earlier rounds. Each scope keeps its newest row of each result.
 pub fn prune(engine: &Engine) -> Result<()> {
-    let of_sync = engine.history.0.iter().filter(|entry| entry.command == COMMAND);
-    let scopes = of_sync.clone().filter(|entry| entry.result != Outcome::Publishing).count() as u64;
-    let earlier = |entry: &Entry| {
-        let result = serde_json::to_string(&entry.result).unwrap_or_default().replace('"', "'");
-        let tenant = entry
-            .tenant
-            .as_ref()
-            .map_or("tenant IS NULL".into(), |tenant| format!("tenant = {}", quote::text(tenant)));
-        let (database, table) = (quote::text(&entry.target_database), quote::text(&entry.target_table));
-        format!(
-            "(target_database = {database} AND target_table = {table} AND {tenant} AND result = {result} \
-             AND toUnixTimestamp64Micro(at) < {})",
-            entry.at_micros
-        )
+    let newest: Vec<&Entry> = engine.history.0.iter().filter(|entry| entry.command == COMMAND).collect();
+    if newest.is_empty() {
+        return Ok(());
+    }
+    let scopes = newest.iter().filter(|entry| entry.result != Outcome::Publishing).count() as u64;
+    let kind = |entry: &&Entry| {
+        let result = serde_json::to_string(&entry.result).unwrap_or_default();
+        let tenant = entry.tenant.as_ref().map_or("all".into(), hex::encode_upper);
+        format!("{} {tenant} {}", result.trim_matches('"'), entry.target_table)
     };
-    let Some(earlier) = of_sync.map(earlier).reduce(|a, b| format!("{a} OR {b}")) else { return Ok(()) };
+    let moments: Vec<String> = newest.iter().map(|entry| entry.at_micros.to_string()).collect();
     let (clickhouse, ledger) = (&engine.session.clickhouse, engine.ledger.table.sql());
-    let rows = format!("WHERE command = '{COMMAND}' AND ({earlier})");
+    let rows = format!(
+        "WHERE command = '{COMMAND}' AND target_database = {} AND toUnixTimestamp64Micro(at) < \
+         transform(concat(result, ' ', ifNull(hex(tenant), 'all'), ' ', target_table), [{}], [{}], 0)",
+        quote::text(&clickhouse.endpoint.database),
+        quote::list(newest.iter().map(kind)),
+        moments.join(", ")
+    );
     if clickhouse.count(&format!("{ledger} {rows}"))? > ROWS_KEPT * scopes {
         clickhouse.execute(&format!("ALTER TABLE {ledger} DELETE {rows}"))?;
     }

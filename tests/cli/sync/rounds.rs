@@ -49,6 +49,28 @@ fn so_do_rounds_by_version_into_a_versioned_table() {
 }
 
 #[test]
+fn pruning_keeps_each_scopes_position_and_the_rows_of_other_tables() {
+    let pair = database();
+    fill_items(&pair, 100);
+    pair.mysql("CREATE TABLE other (id INT PRIMARY KEY)");
+    let [both, other] = ["--table items --tenant 1 --tenant 2", "--table other"]
+        .map(|scope| Syncer::new(&pair, scope, "").started());
+    pair.clickhouse(
+        "INSERT INTO _clickferry_ledger SELECT ledger.* REPLACE (at - toIntervalSecond(number + 1) AS at)
+         FROM _clickferry_ledger AS ledger, numbers(150) AS earlier",
+    );
+    let count = |table: &str| {
+        pair.clickhouse(&format!("SELECT count() FROM _clickferry_ledger WHERE target_table = '{table}'"))
+    };
+    let others = count("other");
+    Syncer::new(&pair, "--table items --tenant 1", "").applies(0);
+    wait_until("the early rows are gone", || count("items") == "5");
+    assert_eq!(count("other"), others);
+    both.applies(0);
+    other.applies(0);
+}
+
+#[test]
 fn every_outlives_restarts_of_both_servers_and_holds_no_lock_between_rounds() {
     let servers = Sandbox::start();
     let pair = servers.database();
