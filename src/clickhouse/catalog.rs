@@ -104,7 +104,8 @@ fn table(row: &Row) -> Result<TargetTable> {
 fn column(row: &Row) -> TargetColumn {
     let filling = match row.get(3) {
         Some("DEFAULT") => Filling::Default(row.text(4)),
-        Some("MATERIALIZED" | "ALIAS") => Filling::Computed,
+        Some("MATERIALIZED") => Filling::Materialized,
+        Some("ALIAS") => Filling::Alias,
         Some("EPHEMERAL") => Filling::Ephemeral,
         _ => Filling::Plain,
     };

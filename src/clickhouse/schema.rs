@@ -58,8 +58,10 @@ pub enum Filling {
     /// Plain: it holds what is inserted, or its type's zero.
     Plain,
     Default(String),
-    /// MATERIALIZED or ALIAS: it takes no inserts.
-    Computed,
+    /// It is computed at each insert, and stored.
+    Materialized,
+    /// It is computed at each read.
+    Alias,
     /// It takes inserts for other columns' sake, and stores nothing.
     Ephemeral,
 }
@@ -235,10 +237,28 @@ impl TargetTable {
         self.shards.as_ref().and_then(|shards| shards.engine.as_ref()).unwrap_or(&self.engine)
     }
 
-    /// The columns that an INSERT can fill and a SELECT can read back, as a list.
-    pub fn stored_columns(&self) -> String {
-        let stored = self.columns.iter().filter(|column| column.is_stored());
-        stored.map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", ")
+    /// The columns by which a row goes whole from one table of this shape into another. A MATERIALIZED
+    /// one is computed anew, unless that may take an EPHEMERAL column, whose value is gone by then.
+    pub fn carried(&self) -> impl Iterator<Item = &TargetColumn> {
+        let has_ephemeral = self.columns.iter().any(|column| column.filling == Filling::Ephemeral);
+        let is_carried = move |column: &&TargetColumn| {
+            column.is_stored() || (has_ephemeral && column.filling == Filling::Materialized)
+        };
+        self.columns.iter().filter(is_carried)
+    }
+
+    /// Their names, as a list.
+    pub fn carried_names(&self) -> String {
+        self.carried().map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Inserts `values` for those columns into a table of this shape.
+    pub fn carry(&self, into: &TableName, values: &str, from: &str) -> String {
+        let allowed = match self.carried().all(TargetColumn::is_stored) {
+            true => "",
+            false => " SETTINGS insert_allow_materialized_columns = 1",
+        };
+        format!("INSERT INTO {} ({}){allowed} SELECT {values} FROM {from}", into.sql(), self.carried_names())
     }
 
     /// `table WHERE ...` for the rows that a reader should see: no old versions, no tombstones.

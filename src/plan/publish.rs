@@ -244,17 +244,12 @@ impl Publication<'_> {
 
     /// [`insert`](Self::insert), without the rows that an earlier try has already put there.
     pub fn insert_missing(&self) -> String {
-        let (columns, target) = (self.target.stored_columns(), self.target.name.sql());
+        let (columns, target) = (self.target.carried_names(), self.target.name.sql());
         format!("{} EXCEPT SELECT {columns} FROM {target} WHERE {}", self.insert(), self.scope)
     }
 
     pub fn insert(&self) -> String {
-        let columns = self.target.stored_columns();
-        format!(
-            "INSERT INTO {} ({columns}) SELECT {columns} FROM {}",
-            self.target.name.sql(),
-            self.staging.sql()
-        )
+        self.target.carry(&self.target.name, &self.target.carried_names(), &self.staging.sql())
     }
 }
 

@@ -213,7 +213,9 @@ impl TablePlan {
     fn place(&mut self, source: &SourceColumn, servers: Servers) -> Result<(), Problem> {
         match matching(&self.target, &source.name) {
             None => self.left_behind.push(source.clone()),
-            Some(target) if target.filling == Filling::Computed => self.computed.push(target.name.clone()),
+            Some(target) if matches!(target.filling, Filling::Materialized | Filling::Alias) => {
+                self.computed.push(target.name.clone())
+            }
             Some(target) => {
                 let options = self.inspected.options.column(&source.name).cloned().unwrap_or_default();
                 match ColumnPlan::new(self.columns.len(), source, target, &options, servers)? {

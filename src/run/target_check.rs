@@ -145,7 +145,6 @@ fn agrees_once_merged(clickhouse: &Connection, publication: &Publication, engine
     let keys = if target.shards.is_some() { engine.local() } else { plain_engine(target) };
     let folding =
         Engine { name: engine.local().name, arguments: engine.local().arguments, ttl: None, ..keys };
-    let columns = target.stored_columns();
     clickhouse.execute(&format!(
         "CREATE OR REPLACE TABLE {} AS {} {}",
         twin.sql(),
@@ -155,9 +154,7 @@ fn agrees_once_merged(clickhouse: &Connection, publication: &Publication, engine
     let count = |table: &TableName| {
         clickhouse.count(&format!("{} FINAL WHERE {} AND {lasting}", table.sql(), publication.scope))
     };
-    let copied = clickhouse
-        .request(format!("INSERT INTO {} ({columns}) SELECT {columns} FROM {}", twin.sql(), staging.sql()))
-        .rows();
+    let copied = clickhouse.request(target.carry(&twin, &target.carried_names(), &staging.sql())).rows();
     // Shards fold apart from each other, and so can keep more.
     let agrees = copied
         .and_then(|_| Ok((count(&target.name)?, count(&twin)?)))

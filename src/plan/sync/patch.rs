@@ -130,22 +130,16 @@ impl Patch {
     /// row, so it also reaches one whose sort key or partition has changed.
     pub fn add_tombstones(&self, staging: &TableName) -> String {
         let target = &self.plan.table.target;
-        let values = target.columns.iter().filter(|column| column.is_stored()).map(|column| {
-            match column.name.as_str() {
-                VERSION_COLUMN => format!("CAST({}, {})", self.version, quote::text(&column.kind.text)),
-                DELETED_COLUMN => "1".into(),
-                name => quote::name(name),
-            }
+        let values = target.carried().map(|column| match column.name.as_str() {
+            VERSION_COLUMN => format!("CAST({}, {})", self.version, quote::text(&column.kind.text)),
+            DELETED_COLUMN => "1".into(),
+            name => quote::name(name),
         });
         // As text, since IN matches no NULL.
         let key = format!("toString(tuple({}))", target.engine.folding_key().join(", "));
-        format!(
-            "INSERT INTO {} ({}) SELECT {} FROM {}",
-            staging.sql(),
-            target.stored_columns(),
-            values.collect::<Vec<_>>().join(", "),
-            target.live(&format!("{} AND {key} NOT IN (SELECT {key} FROM {})", self.rows, staging.sql()))
-        )
+        let gone =
+            target.live(&format!("{} AND {key} NOT IN (SELECT {key} FROM {})", self.rows, staging.sql()));
+        target.carry(staging, &values.collect::<Vec<_>>().join(", "), &gone)
     }
 
     /// The dry run's statements.
@@ -162,7 +156,7 @@ impl Patch {
                 vec![self.add_tombstones(&staging), add(&publication, server)],
             ),
             (Method::Lightweight, _) => (
-                "Delete the old rows and attach the new; readers miss these rows meanwhile",
+                "Delete the old rows and add the new; readers miss these rows meanwhile",
                 vec![delete_lightly(&publication), add(&publication, server)],
             ),
             (Method::AsCopy, Step::DeleteAttach) => {
@@ -215,9 +209,10 @@ pub fn delete_lightly(publication: &Publication) -> String {
     )
 }
 
-/// Puts staging's rows beside the target's.
+/// Puts staging's rows beside the target's. An ATTACH breaks off the table's merges, and in every round
+/// would let no long merge finish, so it is only for keeping the rows from views.
 pub fn add(publication: &Publication, server: &ClickhouseServer) -> String {
-    if publication.step == Step::DeleteInsert {
+    if publication.step == Step::DeleteInsert || publication.target.views.is_empty() {
         return publication.insert();
     }
     let commands = attach_commands(publication.staging, publication.partitions, server);

@@ -69,28 +69,21 @@ impl Round<'_> {
         let (clickhouse, target, old_rows) =
             (&engine.session.clickhouse, &plan.table.target, plan.facts.old_rows);
         let old = target.live(&patch.rows);
-        let any_old = || clickhouse.rows(&format!("SELECT 1 FROM {old} LIMIT 1"));
-        let (any_old, staged) = parallel::both(any_old, || self.stage(patch, table));
-        let (staged, replaces) = (
+        let (replaced, staged) = parallel::both(|| clickhouse.count(&old), || self.stage(patch, table));
+        let (staged, replaced) = (
             staged.or_else(|error| {
                 if is_lost(&error) { Err(error) } else { engine.check_source(plan).and(Err(error)) }
             })?,
-            !any_old?.is_empty(),
+            replaced?,
         );
         let found = staged.rows;
         let is_same = || same_rows(clickhouse, plan, &table.sql(), &old);
-        if !*touched && ((!replaces && found == 0) || (patch.changed == 0 && is_same()?)) {
+        if !*touched && (replaced + found == 0 || (patch.changed == 0 && is_same()?)) {
             return Ok(Applied { found, rows: old_rows, wrote: false });
         }
         if !*touched {
-            let check_shrink = |replaced: u64| {
-                let left = (old_rows + found).saturating_sub(replaced);
-                hazards::shrink(&plan.table, left, old_rows, &engine.job.allowed)
-            };
-            // Counting the old rows takes a scan, and they are no more than the keys.
-            if check_shrink(patch.read + patch.changed).is_err() {
-                check_shrink(clickhouse.count(&old)?)?;
-            }
+            let left = (old_rows + found).saturating_sub(replaced);
+            hazards::shrink(&plan.table, left, old_rows, &engine.job.allowed)?;
             check_folding(clickhouse, plan, &table.sql())?;
             let (source, target) = parallel::both(|| engine.check_source(plan), || engine.check_target(plan));
             source.and(target)?;
@@ -99,7 +92,7 @@ impl Round<'_> {
         cancel::shielded(|| {
             self.announce(old_rows + patch.read)?;
             *touched = true;
-            self.publish(patch, staged, replaces)?;
+            self.publish(patch, staged, replaced)?;
             Ok(Applied { found, rows: clickhouse.count(&target.live(&plan.scope.target))?, wrote: true })
         })
     }
@@ -123,17 +116,17 @@ impl Round<'_> {
         stager.census(table)
     }
 
-    fn publish(&self, patch: &Patch, mut staged: Piece, replaces: bool) -> Result<()> {
+    fn publish(&self, patch: &Patch, mut staged: Piece, replaced: u64) -> Result<()> {
         let (session, plan) = (self.engine.session, &patch.plan);
         let (clickhouse, target) = (&session.clickhouse, &plan.table.target);
-        if patch.method == Method::Versions && replaces {
+        if patch.method == Method::Versions && replaced > 0 {
             clickhouse.request(patch.add_tombstones(&staged.table)).rows()?;
             staged = Stager::new(self.engine, plan).census(&staged.table)?;
         }
         let publication = patch.publication(&staged.table, staged.rows, &staged.partitions);
         // A replica may not have fetched every part yet, and a merging table holds more than it shows.
         let deletes = patch.method != Method::Versions
-            && (replaces || target.storage().folds() || target.storage().is_replicated());
+            && (replaced > 0 || target.storage().folds() || target.storage().is_replicated());
         if deletes && plan.step == Step::DeleteAttach {
             let (fits, clear) = parallel::both(
                 || clickhouse.execute(&publication.structure_check()),
@@ -145,7 +138,6 @@ impl Round<'_> {
             !deletes || (patch.method == Method::Lightweight && try_lightly(clickhouse, &publication)?);
         if !deleted {
             let shards = ShardLinks::open(session, target, &patch.rows)?;
-            let replaced = clickhouse.count(&target.live(&patch.rows))?;
             let mut publisher = Publisher::new(clickhouse, &shards, publication, "", replaced);
             return publisher.publish().and(publisher.clear());
         }
@@ -164,9 +156,9 @@ fn try_lightly(clickhouse: &Connection, publication: &Publication) -> Result<boo
     let Err(error) = deleted else { return Ok(true) };
     match server_code(&error) {
         Some(ACCESS_DENIED | SUPPORT_IS_DISABLED) => Ok(false),
-        // Another tenant's ATTACH breaks the delete off, and the server then starts it again.
+        // Another run's ATTACH breaks the delete off, and the server then starts it again.
         Some(UNFINISHED) => {
-            await_quiet(clickhouse, stem, &target.name)?;
+            hastened(clickhouse, target, || await_quiet(clickhouse, stem, &target.name))?;
             Ok(clickhouse.count(&format!("{} WHERE {scope}", target.name.sql()))? == 0)
         }
         _ => Err(error),

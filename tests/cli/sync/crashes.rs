@@ -11,7 +11,7 @@ const PHASES: [(&str, usize); 7] = [
     (" AS v1", 0),
     (LEDGER, 0),
     ("DELETE FROM", 0),
-    ("PARTITION ALL", 0),
+    ("`.`items` (`id`", 0),
     ("DROP TABLE", 0),
     (LEDGER, 1),
 ];

@@ -46,6 +46,9 @@ fn a_versioned_table_gets_versions_and_tombstones_and_no_delete() {
         pair.clickhouse("OPTIMIZE TABLE items FINAL");
         sync.exact().never_says("full copy");
         assert_eq!(mutations(&pair), before, "{engine}");
+        // An ATTACH would break off the table's merges.
+        pair.mysql("UPDATE items SET amount = 0 WHERE id = 2");
+        sync.cli.run(&format!("{} --dry-run", sync.line())).ok().never_says("ATTACH");
     }
 }
 
@@ -130,6 +133,35 @@ fn rows_that_a_ttl_has_added_up_are_not_added_again() {
         pair.clickhouse("SELECT sum(amount) FROM items"),
         pair.mysql_value("SELECT SUM(amount) FROM items")
     );
+}
+
+#[test]
+fn a_column_computed_from_an_ephemeral_one_keeps_its_value() {
+    let columns =
+        COLUMNS.replace("status String", "status String EPHEMERAL, loud String MATERIALIZED upper(status)");
+    for (more_columns, engine, flags) in [
+        ("", "MergeTree ORDER BY id", ""),
+        ("", "MergeTree ORDER BY id", "--views fire"),
+        (VERSIONED, "ReplacingMergeTree(_sync_version) ORDER BY (loud, id)", ""),
+    ] {
+        let pair = database();
+        fill_items(&pair, 100);
+        pair.clickhouse(&format!("CREATE TABLE items ({columns}{more_columns}) ENGINE = {engine}"));
+        if !flags.is_empty() {
+            pair.clickhouse(
+                "CREATE MATERIALIZED VIEW feed ENGINE = MergeTree ORDER BY id AS SELECT id FROM items",
+            );
+        }
+        let sync = Syncer::new(&pair, "--table items", flags).started();
+        pair.mysql(EVERY_CHANGE);
+        sync.exact().never_says("full copy");
+        let live = if more_columns.is_empty() { "" } else { "FINAL WHERE NOT _sync_is_deleted" };
+        assert_eq!(
+            pair.clickhouse(&format!("SELECT sum(id * CRC32(loud)) FROM items {live}")),
+            pair.mysql_value("SELECT SUM(id * CRC32(UPPER(status))) FROM items"),
+            "{engine} {flags}"
+        );
+    }
 }
 
 #[test]
