@@ -327,6 +327,13 @@ impl Request<'_> {
             .fold(self, |request, (name, value)| request.setting(name, value))
     }
 
+    /// Has the server end the statement after so long, unless the profile has a limit of its own.
+    pub fn stop_after(self, seconds: u64) -> Self {
+        const LIMIT: &str = "max_execution_time";
+        let is_free = self.connection.pins.held.iter().any(|(name, value)| *name == LIMIT && value == "0");
+        if is_free { self.setting(LIMIT, seconds) } else { self }
+    }
+
     pub fn within(mut self, deadline: Duration) -> Self {
         self.deadline = Some(deadline);
         self

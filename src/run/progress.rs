@@ -71,7 +71,7 @@ impl Progress {
             let total = (self.expected.load(Ordering::Relaxed).max(0) as u64).max(position);
             bar.set_length(total);
             bar.set_position(position);
-            if !on_terminal {
+            if !on_terminal && total > 0 {
                 let rate = position as f64 / started.elapsed().as_secs_f64();
                 let left = Duration::try_from_secs_f64((total - position) as f64 / rate)
                     .map(|left| format!(", {} left", HumanDuration(left)));

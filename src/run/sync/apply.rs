@@ -24,6 +24,9 @@ use crate::{cancel, parallel, retry};
 /// Lightweight deletes are turned off.
 const SUPPORT_IS_DISABLED: u32 = 344;
 const UNFINISHED: u32 = 341;
+const TIMEOUT_EXCEEDED: u32 = 159;
+/// A delete that lasts longer is watched instead: that wait says what it is for, and heeds a signal.
+const BLIND_WAIT_SECONDS: u64 = 5;
 
 pub struct Applied {
     /// How many of the keys MySQL still had in the scope.
@@ -151,13 +154,12 @@ impl Round<'_> {
 /// Whether the rows are gone. If not, the slower delete of a copy is left to try.
 fn try_lightly(clickhouse: &Connection, publication: &Publication) -> Result<bool> {
     let Publication { target, stem, scope, .. } = *publication;
-    let deleted =
-        hastened(clickhouse, target, || send(clickhouse.request(delete_lightly(publication)), stem));
-    let Err(error) = deleted else { return Ok(true) };
+    let request = clickhouse.request(delete_lightly(publication)).stop_after(BLIND_WAIT_SECONDS);
+    let Err(error) = hastened(clickhouse, target, || send(request, stem)) else { return Ok(true) };
     match server_code(&error) {
         Some(ACCESS_DENIED | SUPPORT_IS_DISABLED) => Ok(false),
-        // Another run's ATTACH breaks the delete off, and the server then starts it again.
-        Some(UNFINISHED) => {
+        // The server goes on with it, also after another run's ATTACH has broken it off.
+        Some(UNFINISHED | TIMEOUT_EXCEEDED) => {
             hastened(clickhouse, target, || await_quiet(clickhouse, stem, &target.name))?;
             Ok(clickhouse.count(&format!("{} WHERE {scope}", target.name.sql()))? == 0)
         }

@@ -4,7 +4,7 @@ use clickferry_sandbox::{ClickHouse, Pair, Sandbox};
 
 use super::{BY_VERSION, EVERY_CHANGE, Syncer, fill_items};
 use crate::safety::cluster::{CLUSTER, sharded_orders};
-use crate::safety::orders::TENANT;
+use crate::safety::orders::{TENANT, signal};
 use crate::support::{Cli, database, wait_until};
 
 const COLUMNS: &str =
@@ -96,8 +96,11 @@ fn a_delete_is_hastened_only_where_that_undoes_no_stop() {
     let mut run = sync.cli.spawn(&sync.line());
     wait_until("the scheduler is woken", || wakes(&pair) == "1");
     assert!(!run.has_ended());
+    signal(&run, libc::SIGINT);
+    run.wait().exits(130);
+    assert_eq!(pair.clickhouse("SELECT amount FROM items WHERE id = 2"), "2");
     pair.clickhouse("SYSTEM START MERGES items");
-    run.wait().ok().says("1 row changed");
+    sync.applies(1);
 }
 
 #[test]
