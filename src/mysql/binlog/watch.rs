@@ -70,6 +70,8 @@ pub struct Seen {
     pub latest: VecDeque<RowKey>,
     /// The changes that can have brought a row into the scope, or taken one out.
     pub moves: u64,
+    /// Whether a row was updated or deleted while it was surely in the scope.
+    pub replaces: bool,
     pub gap: Option<Gap>,
     pub bytes: usize,
 }
@@ -110,6 +112,7 @@ impl Watch {
             && !before.is_empty()
             && ([was, is] == [Some(true); 2] || self.tenant.as_ref().is_some_and(keeps_tenant));
         seen.moves += u64::from(!stays);
+        seen.replaces |= was == Some(true) && !self.filtered;
         let (most, mut last) = (self.most_keys?, None);
         for (images, _) in sides.into_iter().zip([was, is]).filter(|(_, holds)| *holds != Some(false)) {
             let Some(key) =

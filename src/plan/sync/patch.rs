@@ -40,6 +40,8 @@ pub struct Patch {
     pub read: u64,
     /// The keys that are known to have changed, gone ones included.
     pub changed: u64,
+    /// Whether some of them are known to have old rows.
+    pub replaces: bool,
     /// Tombstones get this, and rows the next.
     version: u64,
 }
@@ -99,6 +101,7 @@ impl Patch {
             method,
             read: keys.len() as u64,
             changed: keys.len() as u64,
+            replaces: false,
             version,
         })
     }

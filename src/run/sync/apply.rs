@@ -72,7 +72,19 @@ impl Round<'_> {
         let (clickhouse, target, old_rows) =
             (&engine.session.clickhouse, &plan.table.target, plan.facts.old_rows);
         let old = target.live(&patch.rows);
-        let (replaced, staged) = parallel::both(|| clickhouse.count(&old), || self.stage(patch, table));
+        let check_shrink = |found: u64, replaced: u64| {
+            hazards::shrink(
+                &plan.table,
+                (old_rows + found).saturating_sub(replaced),
+                old_rows,
+                &engine.job.allowed,
+            )
+        };
+        // Counting the old rows takes a scan. A bound will do if there are some, and not too many.
+        let bound = Some(patch.read + patch.changed)
+            .filter(|&bound| patch.replaces && check_shrink(0, bound).is_ok());
+        let (replaced, staged) =
+            parallel::both(|| bound.map_or_else(|| clickhouse.count(&old), Ok), || self.stage(patch, table));
         let (staged, replaced) = (
             staged.or_else(|error| {
                 if is_lost(&error) { Err(error) } else { engine.check_source(plan).and(Err(error)) }
@@ -85,8 +97,7 @@ impl Round<'_> {
             return Ok(Applied { found, rows: old_rows, wrote: false });
         }
         if !*touched {
-            let left = (old_rows + found).saturating_sub(replaced);
-            hazards::shrink(&plan.table, left, old_rows, &engine.job.allowed)?;
+            check_shrink(found, replaced)?;
             check_folding(clickhouse, plan, &table.sql())?;
             let (source, target) = parallel::both(|| engine.check_source(plan), || engine.check_target(plan));
             source.and(target)?;
@@ -95,7 +106,7 @@ impl Round<'_> {
         cancel::shielded(|| {
             self.announce(old_rows + patch.read)?;
             *touched = true;
-            self.publish(patch, staged, replaced)?;
+            self.publish(patch, staged, replaced > 0)?;
             Ok(Applied { found, rows: clickhouse.count(&target.live(&plan.scope.target))?, wrote: true })
         })
     }
@@ -119,17 +130,17 @@ impl Round<'_> {
         stager.census(table)
     }
 
-    fn publish(&self, patch: &Patch, mut staged: Piece, replaced: u64) -> Result<()> {
+    fn publish(&self, patch: &Patch, mut staged: Piece, replaces: bool) -> Result<()> {
         let (session, plan) = (self.engine.session, &patch.plan);
         let (clickhouse, target) = (&session.clickhouse, &plan.table.target);
-        if patch.method == Method::Versions && replaced > 0 {
+        if patch.method == Method::Versions && replaces {
             clickhouse.request(patch.add_tombstones(&staged.table)).rows()?;
             staged = Stager::new(self.engine, plan).census(&staged.table)?;
         }
         let publication = patch.publication(&staged.table, staged.rows, &staged.partitions);
         // A replica may not have fetched every part yet, and a merging table holds more than it shows.
         let deletes = patch.method != Method::Versions
-            && (replaced > 0 || target.storage().folds() || target.storage().is_replicated());
+            && (replaces || target.storage().folds() || target.storage().is_replicated());
         if deletes && plan.step == Step::DeleteAttach {
             let (fits, clear) = parallel::both(
                 || clickhouse.execute(&publication.structure_check()),
@@ -141,6 +152,7 @@ impl Round<'_> {
             !deletes || (patch.method == Method::Lightweight && try_lightly(clickhouse, &publication)?);
         if !deleted {
             let shards = ShardLinks::open(session, target, &patch.rows)?;
+            let replaced = clickhouse.count(&target.live(&patch.rows))?;
             let mut publisher = Publisher::new(clickhouse, &shards, publication, "", replaced);
             return publisher.publish().and(publisher.clear());
         }

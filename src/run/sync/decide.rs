@@ -212,7 +212,10 @@ impl Decider<'_> {
             None => {
                 let keys = follow::exported(reader, identity, seen.keys.into_iter().collect())?;
                 Patch::new(plan, identity, &keys, &identity.rows(&keys), setting(self.session, self.job))
-                    .map_or_else(Decision::Copy, |patch| Decision::Apply(Box::new(patch)))
+                    .map_or_else(Decision::Copy, |mut patch| {
+                        patch.replaces = seen.replaces;
+                        Decision::Apply(Box::new(patch))
+                    })
             }
         };
         Ok((decision, tail))

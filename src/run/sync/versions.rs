@@ -39,6 +39,8 @@ struct Differences {
     keys: HashMap<u64, RowKey>,
     /// The hashes of the keys that are new, gone, or of another version.
     changed: BTreeSet<u64>,
+    /// Whether the target has a row of any of those.
+    replaces: bool,
 }
 
 impl Round<'_> {
@@ -53,16 +55,16 @@ impl Round<'_> {
         let found =
             stager.fill(&[]).and_then(|staged| self.differences(comparison, last, staged.staging.rows));
         let cleared = cancel::shielded(|| stager.clear(false, false));
-        let Differences { scanned, top, keys, changed } = match found.and_then(|found| cleared.map(|_| found))
-        {
-            Ok(Ok(differences)) => differences,
-            Ok(Err(why)) => return Ok(Err(why)),
-            Err(error) if server_code(&error) == Some(MEMORY_LIMIT_EXCEEDED) => {
-                return Ok(Err("ClickHouse has too little memory to compare the versions".into()));
-            }
-            Err(error) if error.is::<cancel::Interrupted>() => return Err(error),
-            Err(error) => return Err(unchanged(&error)),
-        };
+        let Differences { scanned, top, keys, changed, replaces } =
+            match found.and_then(|found| cleared.map(|_| found)) {
+                Ok(Ok(differences)) => differences,
+                Ok(Err(why)) => return Ok(Err(why)),
+                Err(error) if server_code(&error) == Some(MEMORY_LIMIT_EXCEEDED) => {
+                    return Ok(Err("ClickHouse has too little memory to compare the versions".into()));
+                }
+                Err(error) if error.is::<cancel::Interrupted>() => return Err(error),
+                Err(error) => return Err(unchanged(&error)),
+            };
         let since = if top == last.top { last.since } else { unix_millis() };
         let passed = started > since + comparison.tick().as_millis() as u64;
         let mark = Mark::Version(Tick { column: last.column.clone(), top, since, passed });
@@ -84,7 +86,7 @@ impl Round<'_> {
         let patch =
             match Patch::new(plan, &comparison.identity, &keys, &in_target, setting(session, self.job)) {
                 Ok(mut patch) => {
-                    patch.changed = tally.changed;
+                    (patch.changed, patch.replaces) = (tally.changed, replaces);
                     patch
                 }
                 Err(why) => return Ok(Err(why)),
@@ -147,6 +149,7 @@ impl Round<'_> {
             top: single(top)?.text(0),
             keys: in_source.map(key).collect::<Result<_>>()?,
             changed,
+            replaces: unequal.iter().any(|row| row.get(1) == Some("")),
         }))
     }
 

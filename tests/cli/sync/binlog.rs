@@ -76,6 +76,23 @@ fn rows_cross_the_where_in_both_directions() {
 }
 
 #[test]
+fn new_rows_alone_need_no_delete() {
+    for flags in ["", super::BY_VERSION] {
+        let pair = database();
+        pair.mysql(
+            "CREATE TABLE t (id INT PRIMARY KEY, updated_at INT); INSERT INTO t VALUES (1, NULL), (2, NULL)",
+        );
+        let sync = Syncer::new(&pair, "--table t", flags).started();
+        pair.mysql("INSERT INTO t VALUES (3, 1)");
+        sync.applies(1);
+        assert_eq!(
+            pair.clickhouse("SELECT count() FROM system.mutations WHERE database = currentDatabase()"),
+            "0"
+        );
+    }
+}
+
+#[test]
 fn a_dry_run_shows_the_round_and_writes_nothing() {
     let pair = database();
     fill_items(&pair, 100);
