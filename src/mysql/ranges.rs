@@ -99,7 +99,13 @@ impl Splitter<'_> {
         let mut cells = vec![Cell { first, last: Some(last.clone()), weight: 1 }];
         for _ in 0..ROUNDS {
             let total: u64 = cells.iter().map(|cell| cell.weight).sum();
-            let is_heavy = |cell: &Cell| cell.weight * 3 * wanted as u64 > total;
+            let outweighs =
+                |cell: &Cell, part_of_range: u64| cell.weight * part_of_range * wanted as u64 > total;
+            if !cells.iter().any(|cell| outweighs(cell, 3)) {
+                break;
+            }
+            // Estimates shrink as cells do, so the nearly heavy ones would each cost a round of their own.
+            let is_heavy = |cell: &Cell| outweighs(cell, 5);
             self.find_last_keys(&mut cells, is_heavy)?;
             let heavy: Vec<&Cell> = cells.iter().filter(|cell| is_heavy(cell)).collect();
             let each = (6 * wanted).min(SEEKS).div_ceil(heavy.len().max(1)).max(7) as u32;
