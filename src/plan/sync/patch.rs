@@ -2,7 +2,7 @@
 
 use super::keys::{Identity, sorts_by};
 use crate::clickhouse::quote;
-use crate::clickhouse::schema::{ClickhouseServer, DELETED_COLUMN, TableName, VERSION_COLUMN};
+use crate::clickhouse::schema::{ClickhouseServer, DELETED_COLUMN, TableName, TargetTable, VERSION_COLUMN};
 use crate::clickhouse::syntax;
 use crate::mysql::binlog::Gap;
 use crate::mysql::changed::{self, RowKey};
@@ -84,9 +84,7 @@ impl Patch {
         let step = if plan.step == Step::DeleteInsert { Step::DeleteInsert } else { Step::DeleteAttach };
         let method = match step {
             _ if takes_tombstones(plan) => Method::Versions,
-            Step::DeleteAttach if !syntax::words(&target.definition).contains(&"PROJECTION") => {
-                Method::Lightweight
-            }
+            Step::DeleteAttach if deletes_lightly(target, setting.servers.clickhouse) => Method::Lightweight,
             _ => Method::AsCopy,
         };
         Ok(Self {
@@ -183,6 +181,12 @@ impl Patch {
         ));
         script
     }
+}
+
+/// Older servers fail on a lightweight delete if a column is computed from an EPHEMERAL one.
+fn deletes_lightly(target: &TargetTable, server: &ClickhouseServer) -> bool {
+    let words = syntax::words(&target.definition);
+    !words.contains(&"PROJECTION") && (server.at_least(26, 7) || !words.contains(&"EPHEMERAL"))
 }
 
 /// A tombstone must merge with its row, and with no other tenant's or shard's.

@@ -5,6 +5,7 @@ use clickferry_sandbox::{ClickHouse, Pair, Sandbox};
 use super::{BY_VERSION, EVERY_CHANGE, Syncer, fill_items};
 use crate::safety::cluster::{CLUSTER, sharded_orders};
 use crate::safety::orders::{TENANT, signal};
+use crate::servers::OLDEST;
 use crate::support::{Cli, database, wait_until};
 
 const COLUMNS: &str =
@@ -142,12 +143,12 @@ fn rows_that_a_ttl_has_added_up_are_not_added_again() {
 fn a_column_computed_from_an_ephemeral_one_keeps_its_value() {
     let columns =
         COLUMNS.replace("status String", "status String EPHEMERAL, loud String MATERIALIZED upper(status)");
-    for (more_columns, engine, flags) in [
-        ("", "MergeTree ORDER BY id", ""),
-        ("", "MergeTree ORDER BY id", "--views fire"),
-        (VERSIONED, "ReplacingMergeTree(_sync_version) ORDER BY (loud, id)", ""),
+    for (pair, more_columns, engine, flags) in [
+        (database(), "", "MergeTree ORDER BY id", ""),
+        (Pair::new(&Sandbox::shared().mysql, &OLDEST), "", "MergeTree ORDER BY id", ""),
+        (database(), "", "MergeTree ORDER BY id", "--views fire"),
+        (database(), VERSIONED, "ReplacingMergeTree(_sync_version) ORDER BY (loud, id)", ""),
     ] {
-        let pair = database();
         fill_items(&pair, 100);
         pair.clickhouse(&format!("CREATE TABLE items ({columns}{more_columns}) ENGINE = {engine}"));
         if !flags.is_empty() {
