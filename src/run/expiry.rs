@@ -11,6 +11,9 @@ use crate::plan::table::TablePlan;
 use crate::plan::tenant::Scope;
 use crate::plan::ttl;
 
+/// Functions that move a moment by less than a day.
+const CONVERSIONS: [&str; 5] = ["toDate", "toDate32", "toDateTime", "toDateTime64", "toStartOfDay"];
+
 /// Narrows the scope to rows that the target's TTL has not reached, for rules of the usual form
 /// `column + INTERVAL`. Says what it did.
 pub fn leave_out(session: &Session, plan: &TablePlan, scope: &mut Scope) -> Result<Option<String>> {
@@ -19,9 +22,15 @@ pub fn leave_out(session: &Session, plan: &TablePlan, scope: &mut Scope) -> Resu
         let (start, interval) =
             syntax::split_once(expiry.expires, " + ").unwrap_or((expiry.expires, "toIntervalSecond(0)"));
         let (function, arguments) = syntax::call(start);
+        let (unit, length) = syntax::call(interval);
+        // Under any other rule, rows that are sure to stay would be left out too.
+        let is_usual = expiry.condition.is_none()
+            && (arguments.is_empty() || CONVERSIONS.contains(&function))
+            && unit.starts_with("toInterval")
+            && matches!(length[..], [length] if length.parse::<u32>().is_ok());
         let column = plan
             .filling(arguments.first().unwrap_or(&start))
-            .filter(|column| column.source.kind.is_calendar() && interval.starts_with("toInterval"));
+            .filter(|column| is_usual && column.source.kind.is_calendar());
         let Some(column) = column else {
             return Ok(Some(format!("rows past the TTL {} count as missing", expiry.expires)));
         };

@@ -6,7 +6,7 @@ use super::{BY_VERSION, EVERY_CHANGE, Syncer, fill_items};
 use crate::safety::cluster::{CLUSTER, sharded_orders};
 use crate::safety::orders::{TENANT, signal};
 use crate::servers::OLDEST;
-use crate::support::{Cli, database, wait_until};
+use crate::support::{Cli, database, numbers, wait_until};
 
 const COLUMNS: &str =
     "id Int64, org_id Int32, status String, amount Nullable(Int32), updated_at DateTime64(6, 'UTC')";
@@ -123,6 +123,28 @@ fn rows_that_a_ttl_has_removed_start_no_full_copy_and_lost_rows_do() {
     pair.clickhouse("DELETE FROM items WHERE id = 3");
     sync.cli.run("verify --table items").exits(1).says("the TTL removes them");
     sync.copies("the counts differ");
+}
+
+#[test]
+fn a_ttl_hides_no_lost_row_that_it_would_have_kept() {
+    for rule in
+        ["addYears(day, 50)", "day + INTERVAL 30 DAY WHERE status = 'void'", "day + toIntervalDay(9000 + id)"]
+    {
+        let pair = database();
+        pair.mysql(&format!(
+            "CREATE TABLE items (id INT PRIMARY KEY, status CHAR(4) NOT NULL, day DATE NOT NULL);
+             INSERT INTO items SELECT n, 'new', '2025-01-01' FROM {}",
+            numbers(100)
+        ));
+        pair.clickhouse(&format!(
+            "CREATE TABLE items (id Int32, status String, day Date) ORDER BY id TTL {rule}"
+        ));
+        let sync = Syncer::new(&pair, "--table items", "").started();
+        pair.clickhouse("DELETE FROM items WHERE id = 3");
+        sync.cli.run("verify --table items").exits(1);
+        sync.copies("the counts differ");
+        assert_eq!(pair.clickhouse("SELECT count() FROM items"), "100", "{rule}");
+    }
 }
 
 #[test]
