@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use clickferry_sandbox::Pair;
+use clickferry_sandbox::{Pair, Sandbox};
 use mysql::prelude::Queryable;
 
-use super::gate::Moment;
+use super::gate::{Gate, Moment};
 use super::orders::{
-    COPY_TENANT, EVERYTHING, LOAD, Orders, SLOW_COPY, Step, TENANT, on_both_routes, repeating,
+    COPY_TENANT, EVERYTHING, LOAD, Orders, SHARED_PARTS, SLOW_COPY, Step, TENANT, on_both_routes, repeating,
 };
-use crate::support::{assert_no_staging, database};
+use crate::servers::OLDEST;
+use crate::support::{CLICKHOUSE_URL, Cli, assert_no_staging, database};
 
 /// Sends `statement(1)`, `statement(2)` and so on to MySQL for as long as the action takes.
 fn while_writing<T>(pair: &Pair, statement: fn(u64) -> String, action: impl FnOnce() -> T) -> T {
@@ -64,6 +65,21 @@ fn rows_that_go_between_the_count_and_the_load_of_their_range_fail_nothing() {
         gate.release();
         run.wait().ok().says("changing");
     });
+}
+
+#[test]
+fn nor_do_they_where_clickhouse_counts_the_ranges_itself() {
+    let orders = Orders::with_target(Pair::new(&Sandbox::shared().mysql, &OLDEST), SHARED_PARTS);
+    let gate = Gate::start(OLDEST.port());
+    let cli = Cli::one_tunnel(&orders).env(CLICKHOUSE_URL, orders.clickhouse_url_at(gate.port()));
+    orders.refreshes(TENANT, || {
+        gate.stop_later(Moment::Before, LOAD, 1);
+        let run = gate.caught(cli.spawn(SLOW_COPY));
+        orders.mysql("DELETE FROM orders WHERE id BETWEEN 1101 AND 1130");
+        gate.release();
+        run.wait().ok().says("changing");
+    });
+    assert!(gate.count("countIf(`id` >= ") > 0);
 }
 
 #[test]
