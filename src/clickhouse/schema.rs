@@ -237,10 +237,19 @@ impl TargetTable {
         self.shards.as_ref().and_then(|shards| shards.engine.as_ref()).unwrap_or(&self.engine)
     }
 
+    /// Whether its rows live on several servers.
+    pub fn is_clustered(&self) -> bool {
+        self.shards.is_some() || self.engine.is_replicated()
+    }
+
+    pub fn has_ephemeral(&self) -> bool {
+        self.columns.iter().any(|column| column.filling == Filling::Ephemeral)
+    }
+
     /// The columns by which a row goes whole from one table of this shape into another. A MATERIALIZED
     /// one is computed anew, unless that may take an EPHEMERAL column, whose value is gone by then.
     pub fn carried(&self) -> impl Iterator<Item = &TargetColumn> {
-        let has_ephemeral = self.columns.iter().any(|column| column.filling == Filling::Ephemeral);
+        let has_ephemeral = self.has_ephemeral();
         let is_carried = move |column: &&TargetColumn| {
             column.is_stored() || (has_ephemeral && column.filling == Filling::Materialized)
         };

@@ -116,8 +116,7 @@ impl CopyPlan {
         reading.estimated_rows.is_some_and(|rows| (1..=MOST_ROWS).contains(&rows) && gains(rows))
             && reading.estimated_bytes <= MOST_BYTES
             && target.engine.partition_by.is_none()
-            && !target.engine.is_replicated()
-            && target.shards.is_none()
+            && !target.is_clustered()
     }
 
     fn working_engine(&self) -> Engine {

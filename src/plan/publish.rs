@@ -27,7 +27,6 @@ pub enum Step {
 impl Step {
     pub fn choose(plan: &TablePlan, scope: &Scope, views: Option<Views>) -> Result<Self, Problem> {
         let (target, old) = (&plan.target, plan.inspected.existing.as_ref());
-        let clustered = |table: &TargetTable| table.shards.is_some() || table.engine.is_replicated();
         let feeds_views = old.is_some_and(|old| !old.views.is_empty());
         let refuse = |cause: &str, hint: &str| Err(Problem::new(format!("{} {cause}", target.name), hint));
         if let Some(other) = [Some(target), old]
@@ -43,7 +42,7 @@ impl Step {
         }
         if plan.creates
             && old.is_some()
-            && (scope.tenant.is_some() || clustered(target) || old.is_some_and(clustered))
+            && (scope.tenant.is_some() || target.is_clustered() || old.is_some_and(TargetTable::is_clustered))
         {
             return match scope.tenant {
                 Some(_) => refuse(
@@ -62,7 +61,7 @@ impl Step {
                 "add the columns on every shard; `clickferry diff` prints each ALTER",
             );
         }
-        if feeds_views && views == Some(Views::Skip) && clustered(target) {
+        if feeds_views && views == Some(Views::Skip) && target.is_clustered() {
             return refuse(
                 "lives on several servers, so rows reach it by INSERT, which always fires views",
                 "use --views fire, or detach the views meanwhile",
@@ -81,7 +80,7 @@ impl Step {
                 )
             };
         Ok(match &scope.tenant {
-            _ if clustered(target) || (feeds_views && views != Some(Views::Skip)) => Self::DeleteInsert,
+            _ if target.is_clustered() || (feeds_views && views != Some(Views::Skip)) => Self::DeleteInsert,
             None if old.is_none() => Self::Rename,
             None => Self::Exchange,
             Some(tenant) if by_tenant(&tenant.target_column) => Self::ReplacePartition,
@@ -126,8 +125,7 @@ impl Step {
 /// however soon the pool is free again. This statement wakes it, and does nothing else to a table
 /// without a TTL. On a table with one, it could undo an operator's SYSTEM STOP TTL MERGES.
 pub fn wake_scheduler(target: &TargetTable) -> Option<String> {
-    let is_local = target.shards.is_none() && !target.engine.is_replicated();
-    (is_local && !syntax::words(&target.definition).contains(&"TTL"))
+    (!target.is_clustered() && !syntax::words(&target.definition).contains(&"TTL"))
         .then(|| format!("SYSTEM START TTL MERGES {}", target.name.sql()))
 }
 

@@ -143,14 +143,7 @@ impl Engine<'_> {
             ),
             false => stager.fill(resumed),
         };
-        // A failed load is first checked for its likeliest cause.
-        let staged = staged.or_else(|error| {
-            if is_lost(&error) || error.is::<Interrupted>() {
-                Err(error)
-            } else {
-                self.check_source(plan).and(Err(error))
-            }
-        })?;
+        let staged = staged.map_err(|error| self.explain_failed_load(plan, error))?;
         *stage = Stage::Checking;
         entry.rows = staged.staging.rows;
         hazards::shrink(&plan.table, staged.staging.rows, plan.facts.old_rows, &self.job.allowed)?;
@@ -170,6 +163,14 @@ impl Engine<'_> {
             changing_by: staged.changing_by,
             checksummed: summer.map(|summer| summer.uncovered()),
         })
+    }
+
+    /// A failed load is first checked for its likeliest cause.
+    pub fn explain_failed_load(&self, plan: &CopyPlan, error: anyhow::Error) -> anyhow::Error {
+        if is_lost(&error) || error.is::<Interrupted>() {
+            return error;
+        }
+        self.check_source(plan).err().unwrap_or(error)
     }
 
     pub fn check_source(&self, plan: &CopyPlan) -> Result<()> {

@@ -46,14 +46,15 @@ pub struct Parent {
 }
 
 impl Parent {
-    /// Whether this change of one of its rows can reach our table.
+    /// Whether this update or delete of one of its rows can reach our table.
     pub fn cascades(&self, before: &Image, after: &Image) -> bool {
         let changed =
             |&at: &usize| after.get(at).is_none_or(|new| *new != Field::Absent && *new != before[at]);
-        match (before.is_empty(), after.is_empty()) {
-            (true, _) => false,
-            (_, true) => self.on_delete,
-            _ => self.on_update && self.referenced.as_ref().is_none_or(|places| places.iter().any(changed)),
+        match after.is_empty() {
+            true => self.on_delete,
+            false => {
+                self.on_update && self.referenced.as_ref().is_none_or(|places| places.iter().any(changed))
+            }
         }
     }
 }

@@ -185,8 +185,8 @@ impl Patch {
 
 /// Older servers fail on a lightweight delete if a column is computed from an EPHEMERAL one.
 fn deletes_lightly(target: &TargetTable, server: &ClickhouseServer) -> bool {
-    let words = syntax::words(&target.definition);
-    !words.contains(&"PROJECTION") && (server.at_least(26, 7) || !words.contains(&"EPHEMERAL"))
+    !syntax::words(&target.definition).contains(&"PROJECTION")
+        && (server.at_least(26, 7) || !target.has_ephemeral())
 }
 
 /// A tombstone must merge with its row, and with no other tenant's or shard's.

@@ -85,12 +85,8 @@ impl Round<'_> {
             .filter(|&bound| patch.replaces && check_shrink(0, bound).is_ok());
         let (replaced, staged) =
             parallel::both(|| bound.map_or_else(|| clickhouse.count(&old), Ok), || self.stage(patch, table));
-        let (staged, replaced) = (
-            staged.or_else(|error| {
-                if is_lost(&error) { Err(error) } else { engine.check_source(plan).and(Err(error)) }
-            })?,
-            replaced?,
-        );
+        let (staged, replaced) =
+            (staged.map_err(|error| engine.explain_failed_load(plan, error))?, replaced?);
         let found = staged.rows;
         let is_same = || same_rows(clickhouse, plan, &table.sql(), &old);
         if !*touched && (replaced + found == 0 || (patch.changed == 0 && is_same()?)) {
