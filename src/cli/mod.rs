@@ -9,6 +9,7 @@ mod endpoint;
 mod find;
 mod init;
 mod manual;
+mod overrides;
 mod password;
 mod settings;
 mod status;

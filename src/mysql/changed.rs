@@ -5,8 +5,9 @@ use chrono::NaiveDate;
 
 use super::quote;
 use super::reader::Reader;
-use super::schema::{MysqlServer, SourceColumn};
+use super::schema::SourceColumn;
 use super::select::{Condition, Select};
+use super::server::MysqlServer;
 use super::types::Kind;
 
 /// A row's key: each column as the text that a load's statement exports, or as its bytes.

@@ -2,8 +2,9 @@
 
 use super::catalog::information;
 use super::reader::Scan;
-use super::schema::{Index, MysqlServer, SourceTable};
+use super::schema::{Index, SourceTable};
 use super::select::Condition;
+use super::server::MysqlServer;
 use crate::row::Row;
 use crate::version::at_least;
 

@@ -15,4 +15,6 @@ pub mod replica;
 pub mod rows;
 pub mod schema;
 pub mod select;
+pub mod server;
 pub mod types;
+pub mod variables;

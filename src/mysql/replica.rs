@@ -3,10 +3,10 @@
 use anyhow::Result;
 use mysql::prelude::Queryable;
 
-use super::catalog;
 use super::direct::classify;
 use super::reader::{Link, Reader, Scan};
 use super::select::Condition;
+use super::variables;
 use crate::problem::server_code;
 use crate::retry;
 
@@ -85,6 +85,6 @@ fn summary(running: Vec<bool>, lag: Option<u64>) -> Replication {
 }
 
 pub fn threads_running(reader: &Reader) -> Result<u64> {
-    let status = retry::when_lost(|| catalog::global_status(&reader.link, &["Threads_running"]))?;
+    let status = retry::when_lost(|| variables::global_status(&reader.link, &["Threads_running"]))?;
     Ok(status.get("threads_running").and_then(|threads| threads.parse().ok()).unwrap_or(0))
 }

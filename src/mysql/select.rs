@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::schema::{MysqlServer, SourceTable};
+use super::schema::SourceTable;
+use super::server::MysqlServer;
 use super::{gateway, quote};
 
 /// A filter on source rows, in MySQL's dialect and, where it can be said there, in ClickHouse's.

@@ -10,8 +10,9 @@ use crate::clickhouse::quote;
 use crate::clickhouse::schema::{DELETED_COLUMN, TableName};
 use crate::clickhouse::types::Base;
 use crate::mysql::gateway::{Mount, Path};
-use crate::mysql::schema::{MysqlServer, SourceColumn};
+use crate::mysql::schema::SourceColumn;
 use crate::mysql::select::{Condition, Select};
+use crate::mysql::server::MysqlServer;
 use crate::mysql::types::Kind;
 use crate::problem::Problem;
 

@@ -6,8 +6,8 @@ use super::columns::ColumnPlan;
 use super::options::Route;
 use super::table::TablePlan;
 use crate::mysql::gateway::is_misquoted;
-use crate::mysql::schema::ROW_LIMIT;
 use crate::mysql::select::Condition;
+use crate::mysql::server::ROW_LIMIT;
 use crate::problem::Problem;
 
 /// For each route, why it cannot be taken at all.

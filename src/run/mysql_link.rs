@@ -6,12 +6,12 @@ use anyhow::Result;
 
 use crate::clickhouse::connection::ACCESS_DENIED;
 use crate::console;
-use crate::mysql::catalog;
 use crate::mysql::direct::{Direct, TLS_FAILED};
 use crate::mysql::endpoint::{MysqlEndpoint, is_loopback};
 use crate::mysql::gateway::Gateway;
 use crate::mysql::reader::{Link, Reader};
-use crate::mysql::schema::MysqlServer;
+use crate::mysql::server::MysqlServer;
+use crate::mysql::{catalog, variables};
 use crate::problem::{Problem, is_lost, nearest_hint, server_code};
 
 /// How long ClickHouse may take to reach MySQL: when it is the only way, and when it is a choice.
@@ -21,7 +21,7 @@ const CHOICE_PATIENCE: Duration = Duration::from_secs(4);
 /// A reader on a connection of our own.
 pub fn directly(endpoint: &MysqlEndpoint) -> Result<Reader> {
     let link = Link::Direct(Direct::new(endpoint).in_database(&endpoint.database));
-    Ok(Reader { server: catalog::server(&link)?, link, database: endpoint.database.clone() })
+    Ok(Reader { server: variables::server(&link)?, link, database: endpoint.database.clone() })
 }
 
 /// The direct reader; or failing that one through ClickHouse, with the reason.
@@ -54,7 +54,7 @@ pub fn same_from_clickhouse(
             hint,
         ));
     }
-    let there = catalog::server(&Link::Gateway(Box::new(gateway.within(CHOICE_PATIENCE))))
+    let there = variables::server(&Link::Gateway(Box::new(gateway.within(CHOICE_PATIENCE))))
         .map_err(|error| no_gateway(gateway, &error, hint))?;
     if there.identity != ours.identity {
         let (address, ours) = (&gateway.path.address, &ours.name);
@@ -80,7 +80,7 @@ fn through_clickhouse(
     if !same_address_works && !told {
         return Err(why.clone());
     }
-    catalog::server(&Link::Gateway(Box::new(gateway.within(ONLY_WAY_PATIENCE)))).map_err(|error| {
+    variables::server(&Link::Gateway(Box::new(gateway.within(ONLY_WAY_PATIENCE)))).map_err(|error| {
         let there = no_gateway(gateway, &error, &why.hint);
         Problem::new(format!("{}, and {}", why.cause, there.cause), there.hint)
     })

@@ -9,7 +9,7 @@ use crate::clickhouse::schema::TableName;
 use crate::iceberg::snapshot::Snapshot;
 use crate::mysql::gateway::Gateway;
 use crate::mysql::reader::{Link, Reader};
-use crate::mysql::schema::MysqlServer;
+use crate::mysql::server::MysqlServer;
 use crate::plan::cast::Servers;
 use crate::plan::route::Reach;
 use crate::problem::Problem;

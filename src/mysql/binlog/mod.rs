@@ -14,10 +14,10 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::catalog;
 use super::direct::Direct;
 use super::reader::Reader;
 use super::replica::Replication;
+use super::variables;
 use crate::problem::{Problem, server_code};
 use crate::retry;
 
@@ -80,13 +80,14 @@ impl Binlog {
             "lower_case_table_names",
             "show_gipk_in_create_table_and_information_schema",
         ];
-        let variables = retry::when_lost(|| catalog::global_variables(&reader.link, &names))?;
+        let variables = retry::when_lost(|| variables::global_variables(&reader.link, &names))?;
         let get = |name: &str| variables.get(name).map_or("", String::as_str);
         let is_replica = match replication {
             Replication::NoReplica => false,
             // MariaDB hides its replication from most users, but not the trace of it.
             Replication::Hidden if reader.server.is_mariadb() => {
-                let status = retry::when_lost(|| catalog::global_status(&reader.link, &["Slaves_running"]))?;
+                let status =
+                    retry::when_lost(|| variables::global_status(&reader.link, &["Slaves_running"]))?;
                 !get("gtid_slave_pos").is_empty()
                     || status.get("slaves_running").is_none_or(|running| running != "0")
             }

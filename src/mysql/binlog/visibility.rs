@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::Binlog;
-use crate::mysql::catalog;
 use crate::mysql::reader::Link;
+use crate::mysql::variables;
 use crate::problem::server_code;
 use crate::row::Row;
 use crate::{cancel, retry};
@@ -82,7 +82,7 @@ impl Binlog {
                 .collect();
             let names: Vec<&str> = names.iter().map(String::as_str).collect();
             let status =
-                retry::when_lost(|| catalog::global_status(&Link::Direct(self.direct.clone()), &names))?;
+                retry::when_lost(|| variables::global_status(&Link::Direct(self.direct.clone()), &names))?;
             Ok(status.values().filter_map(|value| value.parse::<u64>().ok()).sum())
         };
         let answered = semi_sync(&["yes_tx", "no_tx"])?;

@@ -17,7 +17,8 @@ pub use wire::Wire;
 
 use crate::clickhouse::schema::ClickhouseServer;
 use crate::clickhouse::types::{Base, Integer, TargetType};
-use crate::mysql::schema::{MysqlServer, SourceColumn};
+use crate::mysql::schema::SourceColumn;
+use crate::mysql::server::MysqlServer;
 use crate::mysql::types::Kind;
 
 /// Stands for the target column in [`Digest::clickhouse`].

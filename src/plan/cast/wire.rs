@@ -6,7 +6,8 @@ use crate::clickhouse::native::NativeType;
 use crate::clickhouse::types::Integer;
 use crate::mysql::gateway::is_misquoted;
 use crate::mysql::rows::NO_DATE;
-use crate::mysql::schema::{MysqlServer, SourceColumn};
+use crate::mysql::schema::SourceColumn;
+use crate::mysql::server::MysqlServer;
 use crate::mysql::types::Kind;
 
 /// Starts the text of a value that MySQL could not export. No UTF-8 text holds this byte.

@@ -1,32 +1,21 @@
-//! Reading a patch's rows into staging, and putting them in place of the old ones.
+//! Reading a patch's rows into staging, checking them, and having them published.
 
 use std::time::Instant;
 
 use anyhow::Result;
 
 use super::Round;
-use crate::clickhouse::connection::{ACCESS_DENIED, Connection};
 use crate::clickhouse::schema::TableName;
 use crate::plan::hazards;
-use crate::plan::publish::{Publication, Step};
 use crate::plan::staging::drop_tables;
-use crate::plan::sync::patch::{Method, Patch, add, delete_lightly};
-use crate::problem::{hint_of, is_lost, problem, server_code};
+use crate::plan::sync::patch::Patch;
+use crate::problem::{hint_of, is_lost, problem};
 use crate::run::copy::unchanged;
-use crate::run::mutations::{await_foreign_mutations, hastened};
-use crate::run::publish::{Publisher, await_quiet, send};
+use crate::run::publish::await_quiet;
 use crate::run::routes::{Loaded, Transfer};
-use crate::run::shards::ShardLinks;
 use crate::run::staging::{Piece, Stager};
 use crate::run::target_check::{check_folding, same_rows};
 use crate::{cancel, parallel, retry};
-
-/// Lightweight deletes are turned off.
-const SUPPORT_IS_DISABLED: u32 = 344;
-const UNFINISHED: u32 = 341;
-const TIMEOUT_EXCEEDED: u32 = 159;
-/// A delete that lasts longer is watched instead: that wait says what it is for, and heeds a signal.
-const BLIND_WAIT_SECONDS: u64 = 5;
 
 pub struct Applied {
     /// How many of the keys MySQL still had in the scope.
@@ -124,53 +113,5 @@ impl Round<'_> {
         };
         parallel::map(&batches, engine.job.jobs, load).into_iter().collect::<Result<()>>()?;
         stager.census(table)
-    }
-
-    fn publish(&self, patch: &Patch, mut staged: Piece, replaces: bool) -> Result<()> {
-        let (session, plan) = (self.engine.session, &patch.plan);
-        let (clickhouse, target) = (&session.clickhouse, &plan.table.target);
-        if patch.method == Method::Versions && replaces {
-            clickhouse.request(patch.add_tombstones(&staged.table)).rows()?;
-            staged = Stager::new(self.engine, plan).census(&staged.table)?;
-        }
-        let publication = patch.publication(&staged.table, staged.rows, &staged.partitions);
-        // A replica may not have fetched every part yet, and a merging table holds more than it shows.
-        let deletes = patch.method != Method::Versions
-            && (replaces || target.storage().folds() || target.storage().is_replicated());
-        if deletes && plan.step == Step::DeleteAttach {
-            let (fits, clear) = parallel::both(
-                || clickhouse.execute(&publication.structure_check()),
-                || await_foreign_mutations(clickhouse, &target.name),
-            );
-            fits.and(clear)?;
-        }
-        let deleted =
-            !deletes || (patch.method == Method::Lightweight && try_lightly(clickhouse, &publication)?);
-        if !deleted {
-            let shards = ShardLinks::open(session, target, &patch.rows)?;
-            let replaced = clickhouse.count(&target.live(&patch.rows))?;
-            let mut publisher = Publisher::new(clickhouse, &shards, publication, "", replaced);
-            return publisher.publish().and(publisher.clear());
-        }
-        if staged.rows == 0 {
-            return Ok(());
-        }
-        send(clickhouse.request(add(&publication, &clickhouse.server)), &plan.stem)
-    }
-}
-
-/// Whether the rows are gone. If not, the slower delete of a copy is left to try.
-fn try_lightly(clickhouse: &Connection, publication: &Publication) -> Result<bool> {
-    let Publication { target, stem, scope, .. } = *publication;
-    let request = clickhouse.request(delete_lightly(publication)).stop_after(BLIND_WAIT_SECONDS);
-    let Err(error) = hastened(clickhouse, target, || send(request, stem)) else { return Ok(true) };
-    match server_code(&error) {
-        Some(ACCESS_DENIED | SUPPORT_IS_DISABLED) => Ok(false),
-        // The server goes on with it, also after another run's ATTACH has broken it off.
-        Some(UNFINISHED | TIMEOUT_EXCEEDED) => {
-            hastened(clickhouse, target, || await_quiet(clickhouse, stem, &target.name))?;
-            Ok(clickhouse.count(&format!("{} WHERE {scope}", target.name.sql()))? == 0)
-        }
-        _ => Err(error),
     }
 }

@@ -3,6 +3,7 @@
 mod apply;
 pub mod decide;
 mod follow;
+mod publish;
 mod record;
 mod versions;
 

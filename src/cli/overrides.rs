@@ -1,0 +1,28 @@
+//! The flags that get past a refusal.
+
+use clap::Args;
+
+use crate::plan::options::Views;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Ways past a refusal")]
+pub struct OverrideFlags {
+    /// Go on although MySQL has under half of the rows to replace
+    #[arg(long)]
+    pub allow_shrink: bool,
+    /// Replace rows or values that did not come from this source
+    #[arg(long)]
+    pub replace: bool,
+    /// Create the table although another database has one of that name
+    #[arg(long)]
+    pub create: bool,
+    /// What a refresh does about materialized views that the table feeds
+    #[arg(long, value_enum)]
+    pub views: Option<Views>,
+    /// Copy from a replica whose replication has stopped
+    #[arg(long)]
+    pub allow_stale: bool,
+    /// Go on although ClickHouse seems short of disk
+    #[arg(long)]
+    pub skip_disk_check: bool,
+}
