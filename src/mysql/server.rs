@@ -11,6 +11,8 @@ pub struct MysqlServer {
     /// Differs between any two servers, also when one was cloned from the other.
     pub identity: String,
     pub time_zone: String,
+    /// Whether names of databases and tables match in any letter case (`lower_case_table_names`).
+    pub ignores_case: bool,
     /// Global limits that would cut a long SELECT short.
     pub limits: Vec<&'static str>,
 }

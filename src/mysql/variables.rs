@@ -10,7 +10,8 @@ use super::select::Condition;
 use super::server::MysqlServer;
 use crate::problem::is_lost;
 
-const VARIABLES: [&str; 12] = [
+const VARIABLES: [&str; 13] = [
+    "lower_case_table_names",
     "version",
     "hostname",
     "port",
@@ -46,6 +47,7 @@ pub fn server(link: &Link) -> Result<MysqlServer> {
             zone => zone,
         }
         .into(),
+        ignores_case: !["", "0"].contains(&get("lower_case_table_names")),
         limits: ["sql_select_limit", "max_execution_time", "max_statement_time"]
             .into_iter()
             .filter(is_set)

@@ -21,7 +21,17 @@ const CHOICE_PATIENCE: Duration = Duration::from_secs(4);
 /// A reader on a connection of our own.
 pub fn directly(endpoint: &MysqlEndpoint) -> Result<Reader> {
     let link = Link::Direct(Direct::new(endpoint).in_database(&endpoint.database));
-    Ok(Reader { server: variables::server(&link)?, link, database: endpoint.database.clone() })
+    reader(variables::server(&link)?, link, &endpoint.database)
+}
+
+/// Where MySQL takes a database's name in any letter case, the reader gets the catalog's spelling.
+fn reader(server: MysqlServer, link: Link, database: &str) -> Result<Reader> {
+    let mut reader = Reader { server, link, database: database.into() };
+    if reader.server.ignores_case {
+        let is_meant = |name: &String| name.to_lowercase() == database.to_lowercase();
+        reader.database = catalog::databases(&reader)?.into_iter().find(is_meant).unwrap_or(reader.database);
+    }
+    Ok(reader)
 }
 
 /// The direct reader; or failing that one through ClickHouse, with the reason.
@@ -38,7 +48,7 @@ pub fn either(
     let server = through_clickhouse(gateway, endpoint, &error, &why)?;
     console::note(&format!("{}; reading MySQL through ClickHouse", why.cause));
     let link = Link::Gateway(Box::new(gateway.clone()));
-    Ok((Reader { link, server, database: endpoint.database.clone() }, Some(why)))
+    Ok((reader(server, link, &endpoint.database)?, Some(why)))
 }
 
 /// Fails unless ClickHouse reaches the very server that we do.
