@@ -19,6 +19,7 @@ mod names;
 mod one_tunnel;
 mod property;
 mod refusals;
+mod rows;
 mod safety;
 mod servers;
 mod status;

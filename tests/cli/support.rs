@@ -33,6 +33,8 @@ pub fn database() -> Pair {
 
 /// The binary, with an empty environment and a temporary folder as both home and working folder.
 pub struct Cli {
+    /// The database that it was made for, if any.
+    pub pair: Option<Pair>,
     folder: TempDir,
     variables: BTreeMap<String, String>,
     flags: Vec<String>,
@@ -42,7 +44,9 @@ pub struct Cli {
 impl Cli {
     /// With the two URL variables pointing at the pair.
     pub fn new(pair: &Pair) -> Self {
-        Self::unconfigured().env(MYSQL_URL, pair.mysql_url()).env(CLICKHOUSE_URL, pair.clickhouse_url())
+        Self { pair: Some(pair.clone()), ..Self::unconfigured() }
+            .env(MYSQL_URL, pair.mysql_url())
+            .env(CLICKHOUSE_URL, pair.clickhouse_url())
     }
 
     /// As through one tunnel: only ClickHouse can reach MySQL.
@@ -55,6 +59,7 @@ impl Cli {
 
     pub fn unconfigured() -> Self {
         Self {
+            pair: None,
             folder: TempDir::new().unwrap(),
             variables: BTreeMap::new(),
             flags: Vec::new(),

@@ -12,7 +12,7 @@ fn every_kind_of_change_reaches_a_target_that_is_no_mirror() {
     for route in ROUTES {
         let pair = contacts(300);
         let others = fingerprint(&pair, "org_id IS NULL OR org_id != '42'");
-        let sync = Syncer::new(&pair, "--table contacts --tenant 42", &format!("--route {route}"));
+        let sync = Syncer::of_contacts(&pair, &format!("--route {route}"));
         sync.copies("first run");
         sync.applies(0);
         pair.mysql(
@@ -69,7 +69,7 @@ fn rows_cross_the_where_in_both_directions() {
     let pair = database();
     fill_items(&pair, 100);
     let cli = Cli::new(&pair).config("[tables.items]\nwhere = \"status <> 'new'\"");
-    let sync = Syncer::with(cli, "--table items", "").started();
+    let sync = Syncer::with(cli, "--table items", "").expecting_items("status <> 'new'", "items").started();
     pair.mysql("UPDATE items SET status = IF(id = 1, 'new', 'paid') WHERE id IN (1, 3)");
     sync.applies(2);
     assert_eq!(pair.clickhouse("SELECT groupArray(id) FROM items WHERE id IN (1, 3)"), "[3]");

@@ -76,9 +76,9 @@ fn a_position_that_is_gone_or_of_another_server() {
     pair.mysql_server().restart();
     sync.applies(1);
 
-    let other = Pair::named(&Sandbox::shared().mysql, &clickferry_sandbox::ClickHouse::start(), pair.name());
+    let other = pair.with_source(&Sandbox::shared().mysql);
     fill_items(&other, 100);
-    Syncer::with(Cli::new(&pair).env(MYSQL_URL, other.mysql_url()), ITEMS, "").copies("another server");
+    Syncer::new(&other, ITEMS, "").copies("another server");
 }
 
 #[test]
@@ -197,7 +197,11 @@ fn tables_whose_rows_no_key_finds() {
         ("in_memory", "MEMORY"),
         ("dated", "zero date"),
     ] {
-        let sync = Syncer::with(Cli::new(&pair).config(config), &format!("--table {table}"), "").started();
+        let mut sync =
+            Syncer::with(Cli::new(&pair).config(config), &format!("--table {table}"), "").started();
+        if table == "dated" {
+            sync = sync.expecting("SELECT IF(YEAR(id) = 0, NULL, id) FROM dated", "SELECT id FROM dated");
+        }
         pair.mysql(&format!("SET sql_mode = ''; INSERT IGNORE INTO {table} (id) VALUES (0)"));
         sync.copies(because);
     }
@@ -233,13 +237,18 @@ fn a_target_or_a_plan_that_is_not_the_last_rounds() {
     sync.applies(0);
     sync.cli.run("copy --table items").ok();
     recovers(&pair, &sync, "another run");
-    for setting in [
-        "where = 'id <> 3'",
-        "columns.status = { from = 'UPPER(status)' }",
-        "columns.amount = { null_as = 0 }",
+    for (setting, values) in [
+        ("where = 'id <> 3'", "status, amount"),
+        ("columns.status = { from = 'UPPER(status)' }", "UPPER(status), amount"),
+        ("columns.amount = { null_as = 0 }", "status, IFNULL(amount, 0)"),
     ] {
+        let rows = if setting.starts_with("where") { "id <> 3" } else { "TRUE" };
         let cli = Cli::new(&pair).config(&format!("[tables.items]\n{setting}"));
-        recovers(&pair, &Syncer::with(cli, &sync.scope, ""), "in the config");
+        let sync = Syncer::with(cli, &sync.scope, "").expecting(
+            &format!("SELECT id, updated_at, {values} FROM items WHERE org_id = 2 AND {rows}"),
+            "SELECT id, updated_at, status, amount FROM items WHERE org_id = 2",
+        );
+        recovers(&pair, &sync, "in the config");
     }
 }
 

@@ -36,6 +36,19 @@ const KEYS: &[(&str, &str, &str)] = &[
     ("SET('a', 'b', 'c')", "String", "'a,c'|''|'b'|'a'"),
 ];
 
+/// How each server must print a key for the two texts to be equal, where `k` alone will not do.
+fn printed(source: &str, target: &str) -> (&'static str, &'static str) {
+    match (source.split('(').next().unwrap(), target) {
+        ("INT" | "BIT" | "YEAR", _) => ("k + 0", "k"),
+        ("DECIMAL", "") => ("k", "toDecimalString(k, 11)"),
+        // MySQL prints six digits of a FLOAT.
+        ("FLOAT", _) => ("k + 0e0", "toFloat64(k)"),
+        ("TIMESTAMP", _) => ("k", "toTimeZone(k, 'UTC')"),
+        ("BINARY", _) => ("BIN_TO_UUID(k)", "k"),
+        _ => ("k", "k"),
+    }
+}
+
 fn check(flags: &str, composite: bool) {
     let pair = database();
     for (index, (source, target, values)) in KEYS.iter().enumerate() {
@@ -54,7 +67,12 @@ fn check(flags: &str, composite: bool) {
             ));
         }
     }
-    let sync = Syncer::new(&pair, "--all", flags).started();
+    let mut sync = Syncer::new(&pair, "--all", flags).started();
+    for (index, (source, target, _)) in KEYS.iter().enumerate() {
+        let select = |key: &str| format!("SELECT part, {key}, n, updated_at FROM t{index}");
+        let (in_mysql, in_clickhouse) = printed(source, target);
+        sync = sync.expecting(&select(in_mysql), &select(in_clickhouse));
+    }
     let change = |index| {
         format!(
             "UPDATE t{index} SET n = n + 10, updated_at = 9 WHERE n IN (1, 3, 4); DELETE FROM t{index} WHERE n IN (2, 14);"

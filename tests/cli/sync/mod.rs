@@ -10,6 +10,7 @@ mod versions;
 
 use clickferry_sandbox::Pair;
 
+use crate::rows::Comparison;
 use crate::support::{Cli, Outcome, numbers};
 
 const BY_VERSION: &str = "--version-column updated_at";
@@ -39,9 +40,11 @@ const EVERY_CHANGE: &str = "
     UPDATE items SET org_id = 1 WHERE id = 11;
     INSERT INTO items (id, org_id, status) VALUES (900000, 1, 'new')";
 
-/// Runs of `sync` on one scope, each followed by a comparison of content.
+/// Runs of `sync` on one scope, each followed by a comparison of the rows on both servers.
 struct Syncer {
     cli: Cli,
+    /// If empty, the scope's tables and tenants must be the same on both servers.
+    expected: Vec<Comparison>,
     scope: String,
     flags: String,
 }
@@ -52,7 +55,31 @@ impl Syncer {
     }
 
     fn with(cli: Cli, scope: &str, flags: &str) -> Self {
-        Self { cli, scope: scope.into(), flags: flags.into() }
+        Self { cli, expected: Vec::new(), scope: scope.into(), flags: flags.into() }
+    }
+
+    /// For a target that is no mirror: two statements that must return the same rows.
+    fn expecting(mut self, mysql: &str, clickhouse: &str) -> Self {
+        self.expected.push(Comparison::new(mysql, clickhouse));
+        self
+    }
+
+    /// The rows of `items` that meet a condition must be all that `target` returns.
+    fn expecting_items(self, condition: &str, target: &str) -> Self {
+        let columns = "id, org_id, status, amount, updated_at";
+        self.expecting(
+            &format!("SELECT {columns} FROM items WHERE {condition}"),
+            &format!("SELECT {columns} FROM {target}"),
+        )
+    }
+
+    /// For tenant 42 of [`contacts`](crate::contacts::contacts), whose target has no NULL in `overwritten`.
+    fn of_contacts(pair: &Pair, flags: &str) -> Self {
+        let columns = "id, segment, email, stage, ifNull(overwritten, 0), visits, updated_at";
+        Self::new(pair, "--table contacts --tenant 42", flags).expecting(
+            &format!("SELECT {columns}, revenue FROM contacts WHERE org_id = 42"),
+            &format!("SELECT {columns}, toDecimalString(revenue, 2) FROM contacts WHERE org_id = '42'"),
+        )
     }
 
     fn line(&self) -> String {
@@ -68,9 +95,27 @@ impl Syncer {
     fn exact(&self) -> Outcome {
         let outcome = self.run();
         outcome.ok();
-        let verified = self.cli.run(&format!("verify --checksum {}", self.scope));
-        assert!(verified.code == Some(0), "{verified}\nafter\n{outcome}");
+        let pair = self.cli.pair.as_ref().expect("a command line that was made for a database");
+        let expected = if self.expected.is_empty() { &self.mirrors(pair) } else { &self.expected };
+        if let Some(difference) = expected.iter().find_map(|comparison| comparison.difference(pair)) {
+            panic!("{difference}\nafter\n{outcome}");
+        }
         outcome
+    }
+
+    /// Without `--table`, that is every table but the working tables of other tools.
+    fn mirrors(&self, pair: &Pair) -> Vec<Comparison> {
+        let words: Vec<&str> = self.scope.split_whitespace().collect();
+        let values = |flag: &str| -> Vec<&str> {
+            words.windows(2).filter(|two| two[0] == flag).map(|two| two[1]).collect()
+        };
+        let (mut tables, all) = (values("--table"), pair.mysql_rows("SHOW TABLES"));
+        if tables.is_empty() {
+            let names = all.iter().map(|row| str::from_utf8(row[0].as_ref().unwrap()).unwrap());
+            tables.extend(names.filter(|name| !name.starts_with('_')));
+        }
+        assert!(!tables.is_empty(), "there is no table to compare");
+        tables.iter().map(|table| Comparison::of_table(pair, table, &values("--tenant"))).collect()
     }
 
     /// The first run.
@@ -90,4 +135,14 @@ impl Syncer {
     fn copies(&self, because: &str) {
         self.exact().says("full copy, because").says(because);
     }
+}
+
+#[test]
+#[should_panic(expected = "the servers differ")]
+fn a_round_that_leaves_a_wrong_value_is_not_exact() {
+    let pair = crate::support::database();
+    fill_items(&pair, 10);
+    let sync = Syncer::new(&pair, "--table items --tenant 1", "").started();
+    pair.clickhouse("ALTER TABLE items UPDATE amount = 0 WHERE id = 2 SETTINGS mutations_sync = 1");
+    sync.exact();
 }

@@ -108,7 +108,10 @@ fn a_delete_is_hastened_only_where_that_undoes_no_stop() {
 fn rows_that_a_ttl_has_removed_start_no_full_copy_and_lost_rows_do() {
     let pair = items("", "MergeTree ORDER BY id TTL toDateTime(updated_at) + INTERVAL 30 DAY");
     pair.mysql("UPDATE items SET updated_at = NOW() - INTERVAL IF(id <= 60, 1, 40) DAY");
-    let sync = Syncer::new(&pair, "--table items", "--checksum").started();
+    let lasting = "updated_at > now() - INTERVAL 30 DAY";
+    let sync = Syncer::new(&pair, "--table items", "--checksum")
+        .expecting_items(lasting, &format!("items WHERE {lasting}"))
+        .started();
     pair.clickhouse("OPTIMIZE TABLE items FINAL");
     assert_eq!(pair.clickhouse("SELECT count() FROM items"), "60");
     sync.applies(0);

@@ -27,13 +27,15 @@ fn an_index_that_holds_the_versions_is_read_in_place_of_the_rows() {
     let pair = database();
     fill_items(&pair, 100);
     pair.mysql("ALTER TABLE items ADD KEY changed (updated_at), ADD KEY by_org (org_id, updated_at)");
-    let cli = |config| Cli::new(&pair).config(&format!("[tables.items]\n{config}"));
     let syncers = [
-        ("target = 'whole'", "", "changed"),
-        ("target = 'tenant'", "--tenant 1", "by_org"),
-        ("target = 'filtered'\nwhere = 'amount > 3'", "", ""),
+        ("whole", "", "", "TRUE", "changed"),
+        ("tenant", "", "--tenant 1", "org_id = 1", "by_org"),
+        ("filtered", "where = 'amount > 3'", "", "amount > 3", ""),
     ]
-    .map(|(config, scope, index)| (Syncer::with(cli(config), scope, BY_VERSION).started(), index));
+    .map(|(target, filter, scope, rows, index)| {
+        let cli = Cli::new(&pair).config(&format!("[tables.items]\ntarget = '{target}'\n{filter}"));
+        (Syncer::with(cli, scope, BY_VERSION).expecting_items(rows, target).started(), index)
+    });
     pair.mysql(EVERY_CHANGE);
     for (sync, index) in syncers {
         let script = sync.cli.run(&format!("{} --dry-run", sync.line()));
@@ -46,7 +48,7 @@ fn an_index_that_holds_the_versions_is_read_in_place_of_the_rows() {
 #[test]
 fn a_gone_row_is_deleted_in_its_tenant_alone() {
     let pair = contacts(300);
-    let sync = Syncer::new(&pair, "--table contacts --tenant 42", BY_VERSION).started();
+    let sync = Syncer::of_contacts(&pair, BY_VERSION).started();
     let others = fingerprint(&pair, "org_id IS NULL OR org_id != '42'");
     pair.mysql("DELETE FROM contacts WHERE id IN (1, 2); UPDATE contacts SET visits = 0, updated_at = '2001-01-01' WHERE id = 4");
     sync.applies(3);

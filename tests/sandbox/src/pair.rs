@@ -1,7 +1,7 @@
 //! Two servers, and a database of the same name on both.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use crate::clickhouse::{ClickHouse, default_user_url};
 use crate::mysql::{Mysql, Rows, first_value, reader_url};
@@ -37,8 +37,11 @@ impl Sandbox {
     }
 }
 
-/// A new database on both servers, dropped with this value. It keeps the servers running.
-pub struct Pair {
+/// A new database on both servers, dropped with the last clone. It keeps the servers running.
+#[derive(Clone)]
+pub struct Pair(Arc<Database>);
+
+struct Database {
     name: String,
     mysql: Mysql,
     clickhouse: ClickHouse,
@@ -56,38 +59,46 @@ impl Pair {
         let create = format!("CREATE DATABASE {}", quoted(name));
         mysql.execute(&create);
         clickhouse.query(&create);
-        Self { name: name.into(), mysql: mysql.clone(), clickhouse: clickhouse.clone() }
+        Self(Arc::new(Database { name: name.into(), mysql: mysql.clone(), clickhouse: clickhouse.clone() }))
+    }
+
+    /// The same database in ClickHouse, beside one of its name on another MySQL server, which is
+    /// created if it is missing. ClickHouse's goes with the first of the two pairs to be dropped.
+    pub fn with_source(&self, mysql: &Mysql) -> Self {
+        let Database { name, clickhouse, .. } = &*self.0;
+        mysql.execute(&format!("CREATE DATABASE IF NOT EXISTS {}", quoted(name)));
+        Self(Arc::new(Database { name: name.clone(), mysql: mysql.clone(), clickhouse: clickhouse.clone() }))
     }
 
     pub fn name(&self) -> &str {
-        &self.name
+        &self.0.name
     }
 
     pub fn mysql_server(&self) -> &Mysql {
-        &self.mysql
+        &self.0.mysql
     }
 
     pub fn clickhouse_server(&self) -> &ClickHouse {
-        &self.clickhouse
+        &self.0.clickhouse
     }
 
     /// For the read-only user, with [`READER_PASSWORD`](crate::READER_PASSWORD) in it.
     pub fn mysql_url(&self) -> String {
-        self.mysql.url(&self.name)
+        self.0.mysql.url(&self.0.name)
     }
 
     /// [`mysql_url`](Self::mysql_url) at the port of a proxy or a replica.
     pub fn mysql_url_at(&self, port: u16) -> String {
-        reader_url(port, &self.name)
+        reader_url(port, &self.0.name)
     }
 
     pub fn clickhouse_url(&self) -> String {
-        self.clickhouse.url(&self.name)
+        self.0.clickhouse.url(&self.0.name)
     }
 
     /// [`clickhouse_url`](Self::clickhouse_url) at the port of a proxy.
     pub fn clickhouse_url_at(&self, port: u16) -> String {
-        default_user_url(port, &self.name)
+        default_user_url(port, &self.0.name)
     }
 
     /// Runs statements as root, in a new session with `time_zone = '+00:00'`.
@@ -96,11 +107,11 @@ impl Pair {
     }
 
     pub fn try_mysql(&self, sql: &str) -> Result<Rows, String> {
-        self.mysql.try_query(Some(&self.name), sql)
+        self.0.mysql.try_query(Some(&self.0.name), sql)
     }
 
     pub fn mysql_rows(&self, sql: &str) -> Rows {
-        self.mysql.query(Some(&self.name), sql)
+        self.0.mysql.query(Some(&self.0.name), sql)
     }
 
     /// The first field of the first row; `NULL` for NULL.
@@ -110,24 +121,24 @@ impl Pair {
 
     /// A session that lasts, for transactions, locks and steady writers.
     pub fn mysql_connection(&self) -> mysql::Conn {
-        self.mysql.connect(Some(&self.name))
+        self.0.mysql.connect(Some(&self.0.name))
     }
 
     /// Runs one statement and returns its TSV, without the last line break.
     pub fn clickhouse(&self, sql: &str) -> String {
-        self.clickhouse.query_in(&self.name, sql)
+        self.0.clickhouse.query_in(&self.0.name, sql)
     }
 
     pub fn try_clickhouse(&self, sql: &str) -> Result<String, String> {
-        self.clickhouse.try_query(&self.name, sql)
+        self.0.clickhouse.try_query(&self.0.name, sql)
     }
 }
 
-impl Drop for Pair {
+impl Drop for Database {
     fn drop(&mut self) {
         // Errors are expected: the test may have killed a server or left a lock held.
         let drop = format!("DROP DATABASE {}", quoted(&self.name));
-        let _ = self.try_mysql(&format!("SET lock_wait_timeout = 1; {drop}"));
+        let _ = self.mysql.try_query(None, &format!("SET lock_wait_timeout = 1; {drop}"));
         let _ = self.clickhouse.try_query("default", &drop);
     }
 }
