@@ -26,6 +26,7 @@ mod process;
 mod proxy;
 mod s3;
 mod ssh;
+mod zones;
 
 pub use crate::binary::release_binary;
 pub use crate::cache::{cache_folder, python_with};

@@ -11,6 +11,7 @@ use engine::Engine;
 
 use crate::port::Port;
 use crate::process::Process;
+use crate::zones;
 
 /// A running server. Clones share it, and it stops when the last one is dropped.
 #[derive(Clone)]
@@ -82,7 +83,7 @@ impl ClickHouseBuilder {
         config::write_files(process.folder(), &self);
         let mut command = engine.command(process.folder(), self.http_port.number, self.tcp_port());
         // The embedded builds ignore <timezone>.
-        command.env("TZ", self.time_zone);
+        command.env("TZ", &self.time_zone);
         command.envs(self.bare_front.then_some(("FRONT_IS_BARE", "1")));
         let server = ClickHouse(Arc::new(Server {
             process,
@@ -92,6 +93,15 @@ impl ClickHouseBuilder {
             tcp_port: self.tcp_port,
         }));
         server.restart();
+        // A test's own profile may forbid any query, and has no say in the server's zones.
+        if self.users_xml.is_empty() {
+            assert_eq!(server.query("SELECT timezone()"), self.time_zone, "ClickHouse is in another zone");
+            zones::assert_offsets(
+                "ClickHouse",
+                |time, zone| format!("toString(toDateTime('{time}', 'UTC'), '{zone}')"),
+                |expression| server.query(&format!("SELECT {expression}")),
+            );
+        }
         server
     }
 }
@@ -100,7 +110,7 @@ impl ClickHouse {
     pub fn builder() -> ClickHouseBuilder {
         ClickHouseBuilder {
             version: std::env::var("CLICKFERRY_SANDBOX_CLICKHOUSE").ok(),
-            time_zone: "Europe/Berlin".into(),
+            time_zone: zones::CLICKHOUSE_ZONE.into(),
             config_xml: Vec::new(),
             users_xml: Vec::new(),
             bare_front: false,

@@ -20,7 +20,7 @@ impl Installation {
     pub(super) fn find(version: Option<&str>) -> Self {
         let server = match version {
             None => on_path(&["mysqld", "mariadbd"]).unwrap_or_else(|| server_from_conda("8.4")),
-            Some("5.7") => from_conda("5.7", &["mysql=5.7"]),
+            Some("5.7") => from_conda("5.7", "mysql=5.7"),
             Some(version @ ("8.0" | "8.4" | "9")) => server_from_conda(version),
             Some("mariadb") => on_path(&["mariadbd"]).unwrap_or_else(mariadb_from_apt),
             Some(other) => panic!("no MySQL version {other:?}; choose from {MYSQL_VERSIONS:?}"),
@@ -51,24 +51,6 @@ impl Installation {
             command.arg("--initialize-insecure");
             command
         }
-    }
-
-    /// The statements that fill the server's time zone tables.
-    pub(super) fn time_zone_sql(&self) -> String {
-        let zones = [self.prefix(), Path::new("/usr")]
-            .map(|prefix| prefix.join("share/zoneinfo"))
-            .into_iter()
-            .find(|zones| zones.is_dir())
-            .expect("no zoneinfo folder: install the tzdata package");
-        let tool = self.prefix().join(if self.is_mariadb() {
-            "bin/mariadb-tzinfo-to-sql"
-        } else {
-            "bin/mysql_tzinfo_to_sql"
-        });
-        let output = (self.command(&tool).arg(zones).output())
-            .unwrap_or_else(|error| panic!("cannot run {}: {error}", tool.display()));
-        assert!(output.status.success(), "{} failed", tool.display());
-        String::from_utf8_lossy(&output.stdout).into_owned()
     }
 
     fn on_data(&self, program: &Path, data: &Path) -> Command {
@@ -109,15 +91,11 @@ impl Installation {
 }
 
 fn server_from_conda(version: &str) -> PathBuf {
-    // The client package has the tool that fills the time zone tables.
-    let [server, client] = ["server", "client"].map(|part| format!("mysql-{part}={version}"));
-    from_conda(version, &[&server, &client])
+    from_conda(version, &format!("mysql-server={version}"))
 }
 
-fn from_conda(version: &str, packages: &[&str]) -> PathBuf {
-    let packages = [packages, &["tzdata"]].concat();
-    let folder = conda_environment(&format!("mysql-{version}"), &packages);
-    folder.join("bin/mysqld")
+fn from_conda(version: &str, package: &str) -> PathBuf {
+    conda_environment(&format!("mysql-{version}"), &[package]).join("bin/mysqld")
 }
 
 /// conda-forge has no MariaDB server. Unpacking needs no root, and puts nothing on PATH.

@@ -16,6 +16,7 @@ pub use install::MYSQL_VERSIONS;
 
 use crate::port::Port;
 use crate::process::{Process, copy_folder};
+use crate::zones;
 
 /// A user with only SELECT, SHOW VIEW, REPLICATION SLAVE and REPLICATION CLIENT.
 pub const READER: &str = "reader";
@@ -49,7 +50,7 @@ impl MysqlBuilder {
         self
     }
 
-    /// A zone name or an offset such as `+00:00`. The default is America/New_York.
+    /// One of the few zones that the sandbox installs, or an offset such as `+00:00`. The default is America/New_York.
     pub fn time_zone(mut self, zone: &str) -> Self {
         self.time_zone = zone.into();
         self
@@ -86,6 +87,12 @@ impl MysqlBuilder {
             .args(self.arguments);
         let server = Mysql(Arc::new(Server { process, command, port, version: self.version, keeps_data }));
         server.restart();
+        zones::assert_offsets(
+            "MySQL",
+            |time, zone| format!("CONVERT_TZ('{time}', '+00:00', '{zone}')"),
+            // A LIMIT of its own overrides any sql_select_limit.
+            |expression| server.value(&format!("SELECT {expression} LIMIT 1")),
+        );
         server
     }
 }
@@ -104,7 +111,7 @@ impl Mysql {
     pub fn builder() -> MysqlBuilder {
         MysqlBuilder {
             version: std::env::var("CLICKFERRY_SANDBOX_MYSQL").ok(),
-            time_zone: "America/New_York".into(),
+            time_zone: zones::MYSQL_ZONE.into(),
             arguments: Vec::new(),
             data_folder: None,
         }

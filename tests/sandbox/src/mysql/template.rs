@@ -8,13 +8,15 @@ use super::{READER, READER_PASSWORD, client, listen};
 use crate::cache::{fingerprint, once};
 use crate::port::Port;
 use crate::process::{Process, copy_folder};
+use crate::zones;
 
 pub(super) fn data_folder(installation: &Installation) -> PathBuf {
     let accounts = format!(
         "CREATE USER {READER} IDENTIFIED BY '{READER_PASSWORD}';
          GRANT SELECT, SHOW VIEW, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {READER}"
     );
-    let name = format!("mysql-data-{}", fingerprint((&installation.banner, &accounts)));
+    let setup = [accounts, zones::mysql_tables()];
+    let name = format!("mysql-data-{}", fingerprint((&installation.banner, &setup)));
     once(&name, |template| {
         let (process, port) = (Process::new(), Port::reserve());
         let data = process.folder().join("data");
@@ -26,8 +28,8 @@ pub(super) fn data_folder(installation: &Installation) -> PathBuf {
         listen(&mut server, &process, &port);
         process.spawn(&server);
         process.wait_until_ready("MySQL", || client::connect(port.number, None).is_ok());
-        for sql in [accounts.clone(), installation.time_zone_sql()] {
-            client::query(port.number, Some("mysql"), &sql)
+        for sql in &setup {
+            client::query(port.number, Some("mysql"), sql)
                 .unwrap_or_else(|error| panic!("cannot set MySQL up: {error}"));
         }
         process.terminate();
