@@ -1,21 +1,36 @@
 //! The terminal: results on stdout, everything else on stderr.
 //!
-//! Write errors are ignored throughout. A closed pipe or a vanished terminal must not stop a copy.
+//! A write that fails never stops a copy midway. Results that were lost are reported at the end.
 
 use std::collections::HashSet;
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, OnceLock};
 use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 use indicatif::{HumanCount, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::problem::hint_of;
+use crate::problem::{hint_of, problem};
 
 static QUIET: AtomicBool = AtomicBool::new(false);
 static SAID: Mutex<Option<HashSet<String>>> = Mutex::new(None);
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+static ON_TERMINAL: AtomicBool = AtomicBool::new(false);
+static READ_BY_PROGRAM: AtomicBool = AtomicBool::new(false);
+static FIRST_FAILED_WRITE: OnceLock<io::Error> = OnceLock::new();
+
+/// Looks at where results go. A terminal that has vanished can no longer be told from a file.
+pub fn open() {
+    ON_TERMINAL.store(io::stdout().is_terminal(), Ordering::Relaxed);
+}
+
+/// A program needs all of the results, while a person may well stop reading, as with `| head`.
+pub fn set_read_by_program(is_program: bool) {
+    READ_BY_PROGRAM.store(is_program, Ordering::Relaxed);
+}
 
 pub fn set_quiet(quiet: bool) {
     QUIET.store(quiet, Ordering::Relaxed);
@@ -41,7 +56,26 @@ pub fn busy(doing: impl Into<String>) -> Option<ProgressBar> {
 }
 
 pub fn result(text: &str) {
-    BARS.suspend(|| writeln!(std::io::stdout(), "{text}")).ok();
+    // The standard library's own stdout hides the error of a descriptor that is not open for writing.
+    let write = || {
+        let stdout = io::stdout().lock();
+        File::from(stdout.as_fd().try_clone_to_owned()?).write_all(format!("{text}\n").as_bytes())
+    };
+    if let Err(error) = BARS.suspend(write) {
+        FIRST_FAILED_WRITE.get_or_init(|| error);
+    }
+}
+
+/// The error to end with, if results that somebody needs could not be written.
+pub fn lost_results() -> Option<anyhow::Error> {
+    let error = FIRST_FAILED_WRITE.get()?;
+    let reader_left = error.kind() == ErrorKind::BrokenPipe || ON_TERMINAL.load(Ordering::Relaxed);
+    (READ_BY_PROGRAM.load(Ordering::Relaxed) || !reader_left).then(|| {
+        problem(
+            format!("cannot write the results to stdout: {error}"),
+            "check the disk, or the program that reads them; the work that they report was not undone",
+        )
+    })
 }
 
 pub fn log(text: &str) {

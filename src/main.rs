@@ -16,23 +16,27 @@ mod run;
 mod secret;
 mod version;
 
+use std::ops::ControlFlow;
 use std::process::ExitCode;
-
-use clap::Parser;
 
 // The MySQL driver allocates for every row.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    let arguments = cli::args::Arguments::parse();
-    let result = cancel::listen().and_then(|()| cli::run(&arguments));
+    console::open();
+    let result = cancel::listen().and_then(|()| match cli::command_line::parse()? {
+        ControlFlow::Continue(arguments) => cli::run(&arguments),
+        ControlFlow::Break(exit) => Ok(exit),
+    });
     if cancel::signalled() {
         console::log("interrupted");
         return ExitCode::from(cancel::EXIT_CODE);
     }
-    ExitCode::from(result.unwrap_or_else(|error| {
+    let report = |error| {
         console::error(&error);
         cli::Exit::Failed
-    }) as u8)
+    };
+    let exit = result.unwrap_or_else(report);
+    ExitCode::from(console::lost_results().map_or(exit, report) as u8)
 }

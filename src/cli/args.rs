@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+use humantime::DurationError;
 
 use super::overrides::OverrideFlags;
 use crate::plan::options::Route;
@@ -133,7 +134,7 @@ pub struct Global {
     #[arg(long, short, global = true)]
     pub quiet: bool,
     /// Key ranges or tables to read at once
-    #[arg(long, short, global = true, value_name = "N", default_value = "4")]
+    #[arg(long, short, global = true, value_name = "N", default_value = "4", value_parser = jobs)]
     pub jobs: NonZeroU8,
     /// Whether ClickHouse fetches the rows (server) or they pass through clickferry (stream)
     #[arg(long, global = true, value_enum, default_value_t = RouteFlag::Auto)]
@@ -141,6 +142,20 @@ pub struct Global {
     /// Print help
     #[arg(long, short, global = true, action = ArgAction::HelpShort)]
     help: Option<bool>,
+    #[arg(skip)]
+    pub typed: Typed,
+}
+
+/// Which settings came as flags, of those that can also come from a variable.
+#[derive(Debug, Default)]
+pub struct Typed {
+    pub mysql: bool,
+    pub clickhouse: bool,
+    pub mysql_from_clickhouse: bool,
+}
+
+fn jobs(text: &str) -> Result<NonZeroU8, String> {
+    text.parse().map_err(|_| format!("it must be a whole number from 1 to {}", u8::MAX))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -170,7 +185,7 @@ pub struct ScopeFlags {
     #[arg(long, conflicts_with = "table")]
     pub all: bool,
     /// Only this tenant's rows; repeatable
-    #[arg(long, value_name = "TENANT", allow_hyphen_values = true)]
+    #[arg(long, value_name = "TENANT", allow_negative_numbers = true)]
     pub tenant: Vec<String>,
     /// The column that holds the tenant [default: org_id or tenant_id]
     #[arg(long, value_name = "COLUMN")]
@@ -239,15 +254,27 @@ pub struct LimitFlags {
 }
 
 /// `90s`, `1h 30m`; a bare number is seconds.
-pub fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
-    text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
+pub fn duration(text: &str) -> Result<Duration, String> {
+    const LONGEST: Duration = Duration::from_secs(36_525 * 24 * 3600);
+    match text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)) {
+        Ok(duration) if duration <= LONGEST => Ok(duration),
+        Ok(_) | Err(DurationError::NumberOverflow) => Err("it must be at most 100 years".into()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+/// Without a pause, rounds that have nothing to do would keep both servers busy.
+fn period(text: &str) -> Result<Duration, String> {
+    const SHORTEST: Duration = Duration::from_millis(10);
+    let period = duration(text)?;
+    if period < SHORTEST { Err(format!("it must be at least {SHORTEST:?}")) } else { Ok(period) }
 }
 
 #[derive(Debug, Args)]
 #[command(mut_arg("checksum", |flag| flag.help("End each round by comparing content, not only counts")))]
 pub struct SyncFlags {
     /// Start a round this often until stopped, such as 1m
-    #[arg(long, value_name = "DURATION", value_parser = duration, conflicts_with_all = ["dry_run", "recreate"])]
+    #[arg(long, value_name = "DURATION", value_parser = period, conflicts_with_all = ["dry_run", "recreate"])]
     pub every: Option<Duration>,
     /// Find changes by comparing keys and this column, without the binlog
     #[arg(long, value_name = "COLUMN")]

@@ -1,15 +1,21 @@
 //! clickferry.toml.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::Deserialize;
 
+use crate::clickhouse::syntax;
 use crate::plan::options::TableOptions;
 use crate::problem::{nearest_hint, problem};
 
 pub const DEFAULT_PATH: &str = "clickferry.toml";
+/// Both are far beyond real use. Parsing takes memory and stack in proportion to them.
+const MOST_MEGABYTES: u64 = 8;
+const DEEPEST_NESTING: usize = 100;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -59,7 +65,36 @@ impl Config {
         }
         let text = read_text(path)?;
         let config = toml::from_str(&text).map_err(|error| invalid(path, &text, &error))?;
-        Ok(Self { path: path.into(), ..config })
+        let config = Self { path: path.into(), ..config };
+        config.check_nesting().map(|()| config)
+    }
+
+    fn check_nesting(&self) -> Result<()> {
+        for (table, options) in &self.tables {
+            let of_table = [
+                ("where", &options.condition),
+                ("engine", &options.engine),
+                ("order_by", &options.order_by),
+                ("partition_by", &options.partition_by),
+            ];
+            let of_columns = options.columns.iter().flat_map(|(name, column)| {
+                [("from", &column.from), ("type", &column.created_type)]
+                    .map(|(key, sql)| (format!("columns.{name}.{key}"), sql))
+            });
+            let mut keys = of_table.map(|(key, sql)| (key.to_owned(), sql)).into_iter().chain(of_columns);
+            if let Some((key, _)) =
+                keys.find(|(_, sql)| sql.as_deref().map_or(0, syntax::depth) > DEEPEST_NESTING)
+            {
+                return Err(problem(
+                    format!(
+                        "{}: the brackets of tables.{table}.{key} nest more than {DEEPEST_NESTING} deep",
+                        self.path.display()
+                    ),
+                    "write it with fewer levels",
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// A path in the config is relative to the config.
@@ -70,15 +105,25 @@ impl Config {
 
 /// A text file, without the byte order mark and line ends of Windows.
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).map_err(|error| {
-        let hint = if error.kind() == std::io::ErrorKind::InvalidData {
-            "save it as UTF-8"
-        } else {
-            "check the path and its permissions"
+    let text = File::open(path).and_then(read_limited).map_err(|error| {
+        let hint = match error.kind() {
+            io::ErrorKind::InvalidData => "save it as UTF-8",
+            io::ErrorKind::FileTooLarge => "check that the path names the right file",
+            _ => "check the path and its permissions",
         };
         problem(format!("cannot read {}: {error}", path.display()), hint)
     })?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+/// Reads text to its end, or gives up at a limit, since a device or a pipe may have no end.
+pub fn read_limited(source: impl Read) -> io::Result<String> {
+    let (mut bytes, limit) = (Vec::new(), MOST_MEGABYTES << 20);
+    if source.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
+        let why = format!("it is larger than the limit of {MOST_MEGABYTES} MB");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+    }
+    io::read_to_string(&bytes[..])
 }
 
 /// The parser's own report quotes the line, which may hold a password.

@@ -1,6 +1,7 @@
 //! Flags and config, validated once into a job; then one file per command.
 
 pub mod args;
+pub mod command_line;
 mod config;
 mod copy;
 mod diff;
@@ -36,6 +37,7 @@ pub enum Exit {
 pub fn run(arguments: &Arguments) -> Result<Exit> {
     let global = &arguments.global;
     console::set_quiet(global.quiet);
+    console::set_read_by_program(global.format != Format::Text);
     if global.format == Format::Markdown
         && !matches!(arguments.command, Command::Status(_) | Command::Find(_))
     {
@@ -47,12 +49,6 @@ pub fn run(arguments: &Arguments) -> Result<Exit> {
         return Err(problem(
             "find, doctor and init look at MySQL, and take no --iceberg",
             "`copy --iceberg --dry-run` shows whether a copy would work",
-        ));
-    }
-    if global.iceberg.is_some() && matches!(arguments.command, Command::Find(_) | Command::Doctor(_)) {
-        return Err(problem(
-            "this command works on MySQL, not on Iceberg",
-            "`copy --dry-run` checks an Iceberg table",
         ));
     }
     let _tunnels = tunnel::CloseAll;

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ini::{Ini, ParseOption};
 
-use super::config::read_text;
+use super::config::{read_limited, read_text};
 use crate::problem::problem;
 
 /// The password keys of one section of the config.
@@ -68,16 +68,19 @@ fn output_of(section: &str, command: &[String]) -> Result<String> {
         )
     };
     let (program, arguments) = command.split_first().ok_or_else(|| failed("it is empty".into()))?;
-    let output = Command::new(program)
+    let mut child = Command::new(program)
         .args(arguments)
         .stdin(Stdio::null())
-        .stderr(Stdio::inherit())
-        .output()
+        .stdout(Stdio::piped())
+        .spawn()
         .map_err(|error| failed(error.to_string()))?;
-    if !output.status.success() {
-        return Err(failed(output.status.to_string()));
+    let output = read_limited(child.stdout.take().context("the command has no output")?);
+    if output.is_err() {
+        child.kill().ok();
     }
-    String::from_utf8(output.stdout).map_err(|_| failed("its output is not text".into()))
+    let status = child.wait()?;
+    let output = output.map_err(|error| failed(format!("its output is no password, as {error}")))?;
+    if status.success() { Ok(output) } else { Err(failed(status.to_string())) }
 }
 
 /// `user` and `password` from `[client]` in `~/.my.cnf`.

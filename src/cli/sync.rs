@@ -37,8 +37,9 @@ fn exit<T>(scopes: &[Scoped<T>]) -> Exit {
     if scopes.iter().all(|scope| scope.result.is_ok()) { Exit::Fine } else { Exit::Failed }
 }
 
-/// Each round connects and locks afresh. A first round that fails is taken for a wrong setting,
-/// and ends the command; after that, a failure is logged and the next round tries again.
+/// Each round connects and locks afresh. A first round in which nothing works is taken for a wrong
+/// setting, and ends the command. Any other failure is logged, and the next round tries again.
+/// The rounds also end once their results can no longer be written.
 fn repeat(global: &Global, config: &Config, job: &SyncJob, period: Duration) -> Result<Exit> {
     console::say_notes_once();
     for round in 1.. {
@@ -48,14 +49,16 @@ fn repeat(global: &Global, config: &Config, job: &SyncJob, period: Duration) -> 
         });
         cancel::check()?;
         let ended = finished.as_deref().map_or(Exit::Failed, exit);
+        let some_worked = finished.iter().flatten().any(|scope| scope.result.is_ok());
         match finished {
             Ok(finished) => report::sync::round(global.format, round, &finished, started.elapsed()),
             Err(error) if round == 1 => return Err(error),
             Err(error) => report::sync::lost_round(global.format, round, &error),
         }
         let pause = match ended {
+            _ if console::lost_results().is_some() => break,
             Exit::Fine => period.saturating_sub(started.elapsed()),
-            _ if round == 1 => break,
+            _ if round == 1 && !some_worked => break,
             _ => period.saturating_sub(started.elapsed()).max(PAUSE_AFTER_FAILURE),
         };
         cancel::sleep(pause)?;

@@ -35,6 +35,11 @@ pub fn is_balanced(sql: &str) -> bool {
     unquoted(&format!("({sql});")).filter(|&(_, depth)| depth == 0).count() == 2
 }
 
+/// How deep its brackets nest.
+pub fn depth(sql: &str) -> usize {
+    unquoted(sql).map(|(_, depth)| depth).max().unwrap_or(0)
+}
+
 /// The items of a comma-separated list.
 pub fn items(mut sql: &str) -> Vec<&str> {
     let mut items = Vec::new();
@@ -83,6 +88,7 @@ mod tests {
         assert_eq!(items(r"a, f(b, c), 'd,\')', `e,`"), ["a", "f(b, c)", r"'d,\')'", "`e,`"]);
         assert_eq!(split_once("f(' TTL ') TTL d", " TTL "), Some(("f(' TTL ')", "d")));
         assert_eq!(call("Decimal(10, 2)"), ("Decimal", vec!["10", "2"]));
+        assert_eq!(depth("f(g([1]), '((((') + h(2)"), 3);
         assert_eq!(words("toDate(at) + 'now'"), ["toDate", "at"]);
     }
 }

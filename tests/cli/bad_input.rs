@@ -3,7 +3,7 @@
 use clickferry_sandbox::{Proxy, READER_PASSWORD};
 
 use crate::contacts::{COPY, contacts, fingerprint};
-use crate::support::{CLICKHOUSE_URL, CLOSED_PORT, Cli, MYSQL_URL, assert_no_staging, database};
+use crate::support::{CLICKHOUSE_URL, CLOSED_PORT, Cli, MYSQL_URL, assert_no_staging, database, wait_until};
 
 #[test]
 fn unknown_names_and_impossible_tenants() {
@@ -126,4 +126,95 @@ fn a_server_that_accepts_and_says_nothing() {
         run.wait().refused().says(&proxy.address());
     }
     assert_eq!(pair.clickhouse("SELECT count() FROM contacts"), "5");
+}
+
+#[test]
+fn a_flag_is_never_taken_for_a_value() {
+    let pair = database();
+    pair.mysql(
+        "CREATE TABLE t (id INT PRIMARY KEY, org_id VARCHAR(9) NOT NULL);
+         INSERT INTO t VALUES (1, '--dry-run'), (2, '-x'), (3, '-5')",
+    );
+    let cli = Cli::new(&pair);
+    let copy = |flags: &str| cli.run(&format!("copy --table t --create {flags}"));
+    for flag in
+        ["--tenant", "--table", "--tenant-column", "--null-as", "--config", "--mysql", "--iceberg", "--jobs"]
+    {
+        for next in ["--dry-run", "-q", ""] {
+            copy(&format!("{flag} {next}")).refused().says(&format!("{flag}=VALUE"));
+        }
+    }
+    copy("--tenant -x").refused().says("--tenant=-x");
+    copy("--tenant --dryrun").refused().says("`--dry-run`");
+    copy(&pair.mysql_url()).refused().says("unexpected argument");
+    assert_eq!(pair.clickhouse("SHOW TABLES"), "");
+
+    copy("--tenant=-x --tenant -5").ok();
+    assert_eq!(pair.clickhouse("SELECT org_id FROM t ORDER BY id"), "-x\n-5");
+}
+
+#[test]
+fn an_absurd_number_is_refused_with_its_limit() {
+    let cli = Cli::unconfigured();
+    for (line, limit) in [
+        ("sync --every 0s", "at least 10ms"),
+        ("sync --every 0", "at least 10ms"),
+        ("sync --every 1ns", "at least 10ms"),
+        ("sync --every 18446744073709551615", "at most 100 years"),
+        ("sync --every 99999999999999999999h", "at most 100 years"),
+        ("copy --max-lag 1000years", "at most 100 years"),
+        ("status --max-age 1000years", "at most 100 years"),
+        ("copy --jobs 10000", "from 1 to 255"),
+        ("copy --jobs 0", "from 1 to 255"),
+    ] {
+        cli.run(line).refused().says(limit);
+    }
+}
+
+#[test]
+fn an_absurd_file_is_refused_with_its_limit() {
+    let pair = contacts(30);
+    let cli = || Cli::new(&pair).env(MYSQL_URL, pair.mysql_url().replace(&format!(":{READER_PASSWORD}"), ""));
+    cli().config(&"# A comment.\n".repeat(4_000_000)).run(COPY).refused().says("8 MB");
+    for endless in [
+        "mysql.password_file = '/dev/zero'",
+        "mysql.password_command = ['yes']",
+        "mysql.ca_file = '/dev/zero'",
+    ] {
+        cli().config(endless).run(COPY).refused().says("8 MB");
+    }
+    for flag in ["--config", "--clickhouse-ca"] {
+        cli().run(&format!("{COPY} {flag} /dev/zero")).refused().says("8 MB");
+    }
+
+    let nested = format!("{}Int8{}", "Array(".repeat(50_000), ")".repeat(50_000));
+    for key in ["columns.visits.type", "columns.visits.from", "where", "engine", "order_by", "partition_by"] {
+        let cli = Cli::new(&pair).config(&format!("tables.contacts.{key} = '{nested}'"));
+        cli.run(COPY).refused().says(key).says("more than 100 deep");
+    }
+    let lists = format!("tables.contacts.ignore = {}{}", "[".repeat(50_000), "]".repeat(50_000));
+    Cli::new(&pair).config(&lists).run(COPY).refused().says("line 1");
+    assert_eq!(pair.clickhouse("SELECT count() FROM contacts"), "5");
+}
+
+#[test]
+fn one_table_that_is_refused_does_not_end_the_rounds_of_the_others() {
+    let pair = database();
+    pair.mysql(
+        "CREATE TABLE good (id INT PRIMARY KEY); CREATE TABLE bad (id INT PRIMARY KEY);
+         INSERT INTO good VALUES (1); INSERT INTO bad VALUES (300)",
+    );
+    pair.clickhouse("CREATE TABLE good (id Int32) ORDER BY id");
+    pair.clickhouse("CREATE TABLE bad (id Int8) ORDER BY id");
+    let cli = Cli::new(&pair);
+    cli.run("sync --table bad --every 100ms").refused().says("300");
+
+    let mut run = cli.spawn("sync --all --every 100ms");
+    wait_until("the first round ends", || run.stderr().contains("round 1:"));
+    pair.mysql("INSERT INTO good VALUES (2)");
+    wait_until("a later round brings the row", || {
+        assert!(!run.has_ended(), "{}", run.stderr());
+        pair.clickhouse("SELECT count() FROM good") == "2"
+    });
+    assert!(run.stderr().contains("bad: FAILED"), "{}", run.stderr());
 }

@@ -17,6 +17,7 @@ mod many;
 mod matrix;
 mod names;
 mod one_tunnel;
+mod output;
 mod property;
 mod refusals;
 mod rows;
