@@ -22,7 +22,7 @@ pub fn run(global: &Global, config: &Config, scope: &ScopeFlags) -> Result<Exit>
     let patient = Patient {
         settings: both
             .map(|(mysql, clickhouse)| {
-                settings::combine(config, Source::Mysql(mysql.clone()), clickhouse.clone())
+                settings::combine(global, config, Source::Mysql(mysql.clone()), clickhouse.clone())
             })
             .transpose()?,
         work_database: config.clickhouse.work_database.clone(),

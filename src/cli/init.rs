@@ -2,16 +2,15 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use toml::Table;
-use url::Url;
 
 use super::args::{Global, InitFlags};
 use super::config::{Config, DEFAULT_PATH, read_text};
 use super::endpoint::{CLICKHOUSE, MYSQL};
-use super::{Exit, password, settings};
+use super::{Exit, password, settings, url_options};
 use crate::problem::problem;
 use crate::report::init::{self, Draft};
 use crate::run::inspect;
@@ -41,7 +40,7 @@ pub fn run(global: &Global, flags: &InitFlags) -> Result<Exit> {
     {
         return Err(first.no_tenant_column().into());
     }
-    let (mysql, clickhouse) = connection_keys(global, &settings, &old)?;
+    let (mysql, clickhouse) = connection_keys(global, &config, &settings, &old)?;
     let draft = Draft { servers: session.servers(), mysql, clickhouse, tables };
     cancel::check()?;
     let file = if flags.force { File::create(path) } else { File::create_new(path) };
@@ -60,33 +59,47 @@ pub fn run(global: &Global, flags: &InitFlags) -> Result<Exit> {
 }
 
 /// The keys of the two server sections: the old file's, under what this run was given.
-fn connection_keys(global: &Global, settings: &Settings, old: &Table) -> Result<(Table, Table)> {
+fn connection_keys(
+    global: &Global,
+    config: &Config,
+    settings: &Settings,
+    old: &Table,
+) -> Result<(Table, Table)> {
     let (Source::Mysql(source), target) = (&settings.source, &settings.clickhouse) else {
         anyhow::bail!("a config names a MySQL server")
     };
-    let section =
-        |name: &str, base: &str, user: &str, database: &str, ca_file: Option<&Path>| -> Result<Table> {
-            let mut keys = old.get(name).and_then(|keys| keys.as_table()).cloned().unwrap_or_default();
-            let encode = |part| percent_encoding::utf8_percent_encode(part, RESERVED);
-            let (scheme, address) = base.trim_end_matches('/').split_once("://").unwrap_or_default();
-            keys.insert(
-                "url".into(),
-                format!("{scheme}://{}@{address}/{}", encode(user), encode(database)).into(),
-            );
-            if let Some(path) = ca_file {
-                keys.insert("ca_file".into(), std::path::absolute(path)?.to_string_lossy().as_ref().into());
-            }
-            Ok(keys)
-        };
-    let base = format!("mysql://{}", source.address());
-    let mut mysql = section("mysql", &base, &source.user, &source.database, global.mysql_ca.as_deref())?;
-    let ca_file = global.clickhouse_ca.as_deref();
-    let mut clickhouse = section("clickhouse", target.url.as_str(), &target.user, &target.database, ca_file)?;
-    if let Some(address) =
+    let section = |name: &str, url: String, ca_file: Option<PathBuf>| -> Result<Table> {
+        let mut keys = old.get(name).and_then(|keys| keys.as_table()).cloned().unwrap_or_default();
+        keys.insert("url".into(), url.into());
+        if let Some(path) = ca_file {
+            keys.insert("ca_file".into(), std::path::absolute(path)?.to_string_lossy().as_ref().into());
+        }
+        Ok(keys)
+    };
+    let given = settings::mysql_url(global, config)?;
+    let mode = source.asked_tls.filter(|_| given.tls.is_some()).and_then(url_options::ssl_mode);
+    let url = plain_url(&format!("mysql://{}", source.address()), &source.user, &source.database)
+        + &mode.map(|mode| format!("?ssl-mode={mode}")).unwrap_or_default();
+    let mut mysql = section("mysql", url, global.mysql_ca.clone().or(given.ca_file))?;
+    if source.asked_tls.is_none() {
+        mysql.remove("tls");
+    }
+    let ca_file = global.clickhouse_ca.clone().or(settings::clickhouse_url(global, config)?.ca_file);
+    let url = plain_url(target.url.as_str(), &target.user, &target.database);
+    let mut clickhouse = section("clickhouse", url, ca_file)?;
+    // What the old file said of other servers must not pass for a fact about these.
+    if source.path_is_for.is_some() {
+        mysql.retain(|key, _| !["address_from_clickhouse", "named_collection"].contains(&key));
+    } else if let Some(address) =
         source.address_from_clickhouse.as_deref().filter(|_| source.named_collection.is_none())
     {
         mysql.remove("named_collection");
         mysql.insert("address_from_clickhouse".into(), address.into());
+    }
+    if clickhouse.remove("shard_urls").is_some() && !settings.shards.is_empty() {
+        let urls =
+            settings.shards.iter().map(|shard| plain_url(shard.url.as_str(), &shard.user, &shard.database));
+        clickhouse.insert("shard_urls".into(), urls.collect::<Vec<_>>().into());
     }
     let in_my_cnf = password::my_cnf().is_ok_and(|(_, own)| own.as_deref() == Some(source.password.expose()));
     for (keys, kind, needs_one) in [
@@ -97,12 +110,14 @@ fn connection_keys(global: &Global, settings: &Settings, old: &Table) -> Result<
             keys.insert("password_env".into(), kind.password_variable.into());
         }
     }
-    for url in clickhouse.get_mut("shard_urls").and_then(|urls| urls.as_array_mut()).into_iter().flatten() {
-        let mut bare = Url::parse(url.as_str().unwrap_or_default())?;
-        bare.set_password(None).ok();
-        *url = bare.as_str().into();
-    }
     Ok((mysql, clickhouse))
+}
+
+/// A URL with neither a password nor options. `base` is its scheme, host and port.
+fn plain_url(base: &str, user: &str, database: &str) -> String {
+    let encode = |part| percent_encoding::utf8_percent_encode(part, RESERVED);
+    let (scheme, address) = base.trim_end_matches('/').split_once("://").unwrap_or_default();
+    format!("{scheme}://{}@{address}/{}", encode(user), encode(database))
 }
 
 const RESERVED: &percent_encoding::AsciiSet =

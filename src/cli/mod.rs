@@ -16,6 +16,7 @@ mod settings;
 mod status;
 mod sync;
 mod tunnel;
+mod url_options;
 mod verify;
 
 use anyhow::Result;

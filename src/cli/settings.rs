@@ -1,5 +1,7 @@
 //! Flags beat variables, which beat the config.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 
 use super::args::{Global, ScopeFlags};
@@ -9,12 +11,12 @@ use super::password::{self, Sources};
 use super::tunnel;
 use crate::clickhouse::http::ClickhouseEndpoint;
 use crate::iceberg::location::{Location, Place, S3_VARIABLES};
-use crate::mysql::endpoint::MysqlEndpoint;
-use crate::parallel;
+use crate::mysql::endpoint::{MysqlEndpoint, Tls};
 use crate::problem::problem;
 use crate::run::job::{Selection, Settings, Source};
 use crate::run::session::Session;
 use crate::secret::Password;
+use crate::{console, parallel};
 
 pub fn connect(global: &Global, config: &Config) -> Result<Session> {
     Session::open(&settings(global, config)?)
@@ -23,14 +25,14 @@ pub fn connect(global: &Global, config: &Config) -> Result<Session> {
 /// Both ends, with their tunnels up.
 pub fn settings(global: &Global, config: &Config) -> Result<Settings> {
     if let Some(place) = &global.iceberg {
-        return combine(config, Source::Iceberg(iceberg(place)?), clickhouse(global, config)?);
+        return combine(global, config, Source::Iceberg(iceberg(place)?), clickhouse(global, config)?);
     }
     let (source, target) = (mysql_endpoint(global, config)?, clickhouse_endpoint(global, config)?);
     let (mysql, clickhouse) = parallel::both(
         || tunnel::to_mysql(global, config, &source),
         || tunnel::to_clickhouse(global, config, &target),
     );
-    clickhouse.and(mysql).and_then(|()| combine(config, Source::Mysql(source), target))
+    clickhouse.and(mysql).and_then(|()| combine(global, config, Source::Mysql(source), target))
 }
 
 /// The operator's own AWS variables are left alone: they are for tunnels, not for ClickHouse.
@@ -62,41 +64,94 @@ pub fn clickhouse(global: &Global, config: &Config) -> Result<ClickhouseEndpoint
     tunnel::to_clickhouse(global, config, &endpoint).map(|()| endpoint)
 }
 
-pub fn combine(config: &Config, source: Source, clickhouse: ClickhouseEndpoint) -> Result<Settings> {
-    let shard = |url: &String| {
-        let shard = CLICKHOUSE.parse(url)?;
+pub fn combine(
+    global: &Global,
+    config: &Config,
+    source: Source,
+    clickhouse: ClickhouseEndpoint,
+) -> Result<Settings> {
+    let shard = |shard: Parsed| {
         let own_user = !shard.user.is_empty() && shard.user != clickhouse.user;
+        let shared_password = || if own_user { Password::default() } else { clickhouse.password.clone() };
         Ok(ClickhouseEndpoint {
             url: shard.base,
-            password: shard
-                .password
-                .map(Password::new)
-                .unwrap_or_else(|| if own_user { Password::default() } else { clickhouse.password.clone() }),
+            password: shard.password.map_or_else(shared_password, Password::new),
             user: if own_user { shard.user } else { clickhouse.user.clone() },
             database: shard.database.unwrap_or_else(|| "default".into()),
-            ca_file: clickhouse.ca_file.clone(),
+            ca_file: ca_file(shard.ca_file.map(|path| config.resolve(&path)))?.or(clickhouse.ca_file.clone()),
         })
     };
-    let shards = config.clickhouse.shard_urls.iter().map(shard).collect::<Result<_>>()?;
+    let shards = shard_urls(global, config)?.into_iter().map(shard).collect::<Result<_>>()?;
     Ok(Settings { source, clickhouse, work_database: config.clickhouse.work_database.clone(), shards })
 }
 
-fn url(kind: &Kind, given: Option<&String>, configured: Option<&String>) -> Result<Parsed> {
+/// The config's shards, unless the URL in use names a server that is not known to be of their
+/// cluster. A copy into that server would delete rows on these.
+fn shard_urls(global: &Global, config: &Config) -> Result<Vec<Parsed>> {
+    let shards: Vec<Parsed> =
+        config.clickhouse.shard_urls.iter().map(|url| CLICKHOUSE.parse(url)).collect::<Result<_>>()?;
+    let used = clickhouse_url(global, config)?;
+    let owner = config.clickhouse.url.clone().or_else(|| CLICKHOUSE.url_in_variable());
+    match CLICKHOUSE.other_server(owner.as_deref(), &used) {
+        Some(other) if !shards.is_empty() && !shards.iter().any(|shard| shard.is_same_server(&used)) => {
+            console::note(&format!(
+                "shard_urls is not used: it is for {other}, and this run is for {}",
+                used.address()
+            ));
+            Ok(Vec::new())
+        }
+        _ => Ok(shards),
+    }
+}
+
+pub fn mysql_url(global: &Global, config: &Config) -> Result<Parsed> {
+    url(&MYSQL, global.mysql.as_deref(), global.typed.mysql, config.mysql.url.as_deref(), config)
+}
+
+pub fn clickhouse_url(global: &Global, config: &Config) -> Result<Parsed> {
+    let configured = config.clickhouse.url.as_deref();
+    url(&CLICKHOUSE, global.clickhouse.as_deref(), global.typed.clickhouse, configured, config)
+}
+
+/// An empty variable counts as unset. An empty flag does not: a script meant it to name a server.
+fn url(
+    kind: &Kind,
+    given: Option<&str>,
+    is_flag: bool,
+    configured: Option<&str>,
+    config: &Config,
+) -> Result<Parsed> {
+    if let Some(url) = given.filter(|url| is_flag || !url.trim().is_empty()) {
+        return kind.parse(url);
+    }
     let name = kind.server.to_lowercase();
-    let url = given.filter(|url| !url.trim().is_empty()).or(configured).ok_or_else(|| {
+    let url = kind.parse(configured.ok_or_else(|| {
         let hint = format!(
-            "set CLICKFERRY_{}_URL to {}, or pass --{name}, or set url under [{name}] in the config",
-            name.to_uppercase(),
-            kind.example
+            "set {} to {}, or pass --{name}, or set url under [{name}] in the config",
+            kind.url_variable, kind.example
         );
         problem(format!("no {} URL is set", kind.server), hint)
-    })?;
-    kind.parse(url)
+    })?)?;
+    Ok(Parsed { ca_file: url.ca_file.as_deref().map(|path| config.resolve(path)), ..url })
+}
+
+/// The server for which ClickHouse's path to MySQL was written, if it is not the one in `used`.
+/// A path belongs to the URL that was set in the same place, or else to the only other one.
+fn path_is_for(global: &Global, config: &Config, used: &Parsed) -> Option<String> {
+    let (in_config, in_variable) = (config.mysql.url.clone(), MYSQL.url_in_variable());
+    let has_path = config.mysql.address_from_clickhouse.is_some() || config.mysql.named_collection.is_some();
+    let owner = match global.mysql_from_clickhouse {
+        Some(_) if global.typed.mysql_from_clickhouse => None,
+        Some(_) => in_variable.or(in_config),
+        None => in_config.or(in_variable).filter(|_| has_path),
+    };
+    MYSQL.other_server(owner.as_deref(), used)
 }
 
 fn mysql_endpoint(global: &Global, config: &Config) -> Result<MysqlEndpoint> {
     let section = &config.mysql;
-    let url = url(&MYSQL, global.mysql.as_ref(), section.url.as_ref())?;
+    let url = mysql_url(global, config)?;
+    let path_is_for = path_is_for(global, config, &url);
     let sources = Sources {
         section: "mysql",
         variable: MYSQL.password_variable,
@@ -117,22 +172,27 @@ fn mysql_endpoint(global: &Global, config: &Config) -> Result<MysqlEndpoint> {
         problem(format!("the MySQL URL names no {part}"), format!("write it as {}", MYSQL.example))
     };
     let address = global.mysql_from_clickhouse.as_ref().or(section.address_from_clickhouse.as_ref());
+    // Where the URL and the config both speak of TLS, the stricter one holds. A CA on the command
+    // line turns it on in any case.
+    let configured_tls = section.tls.map(|is_on| if is_on { Tls::VerifyIdentity } else { Tls::Disabled });
+    let asked_tls =
+        url.tls.max(configured_tls).filter(|&tls| tls != Tls::Disabled || global.mysql_ca.is_none());
+    let configured_ca = section.ca_file.as_deref().map(|path| config.resolve(path));
     Ok(MysqlEndpoint {
         host: url.host,
-        port: url.base.port().unwrap_or(3306),
+        port: url.port,
         user: Some(user).filter(|user| !user.is_empty()).ok_or_else(|| incomplete("user"))?,
         password: Password::new(password.unwrap_or_default()),
         database: url.database.ok_or_else(|| incomplete("database"))?,
-        tls: global.mysql_ca.as_ref().map(|_| true).or(section.tls),
-        ca_file: ca_file(
-            global.mysql_ca.clone().or(section.ca_file.as_deref().map(|path| config.resolve(path))),
-        )?,
+        asked_tls,
+        ca_file: ca_file(global.mysql_ca.clone().or(url.ca_file).or(configured_ca))?,
+        path_is_for,
         address_from_clickhouse: address.map(|address| host_and_port(address)).transpose()?,
         named_collection: section.named_collection.clone().filter(|_| global.mysql_from_clickhouse.is_none()),
     })
 }
 
-fn ca_file(path: Option<std::path::PathBuf>) -> Result<Option<std::path::PathBuf>> {
+fn ca_file(path: Option<PathBuf>) -> Result<Option<PathBuf>> {
     path.iter().try_for_each(|path| super::config::read_text(path).map(drop))?;
     Ok(path)
 }
@@ -154,7 +214,8 @@ fn host_and_port(address: &str) -> Result<String> {
 
 fn clickhouse_endpoint(global: &Global, config: &Config) -> Result<ClickhouseEndpoint> {
     let section = &config.clickhouse;
-    let url = url(&CLICKHOUSE, global.clickhouse.as_ref(), section.url.as_ref())?;
+    let url = clickhouse_url(global, config)?;
+    let configured_ca = section.ca_file.as_deref().map(|path| config.resolve(path));
     let sources = Sources {
         section: "clickhouse",
         variable: CLICKHOUSE.password_variable,
@@ -168,9 +229,7 @@ fn clickhouse_endpoint(global: &Global, config: &Config) -> Result<ClickhouseEnd
         user: if url.user.is_empty() { "default".into() } else { url.user },
         password: Password::new(password.unwrap_or_default()),
         database: url.database.unwrap_or_else(|| "default".into()),
-        ca_file: ca_file(
-            global.clickhouse_ca.clone().or(section.ca_file.as_deref().map(|path| config.resolve(path))),
-        )?,
+        ca_file: ca_file(global.clickhouse_ca.clone().or(url.ca_file).or(configured_ca))?,
     })
 }
 

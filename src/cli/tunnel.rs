@@ -66,11 +66,8 @@ impl Section<'_> {
         let timeout = self.timeout.as_deref().map_or(Ok(DEFAULT_TIMEOUT), duration).map_err(|error| {
             problem(format!("tunnel_timeout under [{name}]: {error}"), r#"write it as "60s""#)
         })?;
-        let place = |url: Option<&str>| Some(self.kind.parse(url?).ok()?.base);
-        if place(given_url)
-            .zip(place(self.url.as_deref()))
-            .is_some_and(|(given, own)| given.port() != own.port())
-        {
+        let port = |url: Option<&str>| Some(self.kind.parse(url?).ok()?.port);
+        if port(given_url).zip(port(self.url.as_deref())).is_some_and(|(given, own)| given != own) {
             console::note(&format!(
                 "the {} URL given is not the config's, so its tunnel is not started",
                 self.kind.server

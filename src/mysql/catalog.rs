@@ -119,7 +119,7 @@ fn column(row: &Row, computed: bool) -> SourceColumn {
 /// The types of expressions over a table, as MySQL would send them. No row is read.
 pub fn describe(reader: &Reader, table: &SourceTable, expressions: &[String]) -> Result<Vec<SourceType>> {
     let select = Select::new(expressions, format!("FROM {}", table.sql()));
-    let sql = select.sql(&reader.server);
+    let sql = select.sql();
     match &reader.link {
         Link::Direct(direct) => direct.run(move |conn| {
             let statement = conn.prep(format!("{sql} LIMIT 0")).map_err(classify)?;
@@ -129,7 +129,7 @@ pub fn describe(reader: &Reader, table: &SourceTable, expressions: &[String]) ->
             // Fails with the reason where this ClickHouse passes no statement on.
             reader.select(&Select::new(["1"], "FROM DUAL"))?;
             let function = gateway.path.function(&table.database, &sql);
-            let rows = gateway.request(&format!("DESCRIBE {function}")).rows()?;
+            let rows = gateway.run(None, &format!("DESCRIBE {function}"), |request| request)?;
             let kinds =
                 rows.iter().map(|row| SourceType::seen_by_clickhouse(&TargetType::parse(&row.text(1))));
             expressions.iter().zip(kinds).map(|(sql, kind)| unambiguous(table, sql, kind)).collect()

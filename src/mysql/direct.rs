@@ -5,66 +5,69 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use mysql::prelude::Queryable;
-use mysql::{Conn, DriverError, Error, Opts, OptsBuilder, SslOpts, Value};
+use mysql::{Conn, DriverError, Error, Value};
 
 use super::endpoint::MysqlEndpoint;
-use crate::problem::{Lost, Rejected, is_lost};
-use crate::row::Row;
+use super::login::Login;
+use super::{identity, inherited};
+use crate::problem::{Lost, Rejected, is_lost, server_code};
+use crate::row::{Row, single};
 use crate::secret::scrub;
-use crate::{cancel, retry};
+use crate::{cancel, console, retry};
 
 /// How long a server may take over a question that costs it nothing.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Shutdown in progress, too many connections, and the ways in which a connection is closed.
 const BROKEN_CONNECTION: [u16; 9] = [1053, 1040, 1203, 1226, 1152, 1158, 1160, 1927, 4031];
 
-/// Lifts the global limits that would cut a long read short. MariaDB skips the first comment
-/// and MySQL the second. The time zone stays the server's, as on ClickHouse's connections.
-const SESSION: &str = "SET NAMES utf8mb4, sql_select_limit = 18446744073709551615, sql_big_selects = 1, \
-    net_write_timeout = 600, autocommit = 1 /*!50708 , max_execution_time = 0 */ /*M!100101 , max_statement_time = 0 */";
-
 #[derive(Clone)]
 pub struct Direct(Arc<Pool>);
 
 struct Pool {
-    options: Opts,
+    login: Login,
+    address: String,
+    /// The identity of the server that the first connection reached. All others must reach it too.
+    server: OnceLock<String>,
+    noted_others: Once,
     idle: Mutex<Vec<Conn>>,
 }
 
 impl Direct {
-    pub fn new(endpoint: &MysqlEndpoint) -> Self {
-        let tls = SslOpts::default().with_root_cert_path(endpoint.ca_file.clone());
-        let options = OptsBuilder::new()
-            .ip_or_hostname(Some(&endpoint.host))
-            .tcp_port(endpoint.port)
-            .user(Some(&endpoint.user))
-            .pass(Some(endpoint.password.expose()))
-            .ssl_opts(endpoint.uses_tls().then_some(tls))
-            // Otherwise a tunnel on localhost can turn into the socket of a local server.
-            .prefer_socket(false)
-            .max_allowed_packet(Some(1 << 30))
-            .tcp_connect_timeout(Some(PATIENCE))
-            .tcp_keepalive_time_ms(Some(30_000))
-            .stmt_cache_size(Some(4))
-            .init(vec![SESSION]);
-        Self(Arc::new(Pool { options: options.into(), idle: Mutex::default() }))
+    /// `database` is the default one, for names in the config's expressions.
+    pub fn new(endpoint: &MysqlEndpoint, database: Option<&str>) -> Self {
+        Self(Arc::new(Pool {
+            login: Login::new(endpoint, database),
+            address: endpoint.address(),
+            server: OnceLock::new(),
+            noted_others: Once::new(),
+            idle: Mutex::default(),
+        }))
     }
 
-    /// The same server with a default database, for names in the config's expressions.
-    pub fn in_database(&self, database: &str) -> Self {
-        let options = OptsBuilder::from_opts(self.0.options.clone()).db_name(Some(database));
-        Self(Arc::new(Pool { options: options.into(), idle: Mutex::default() }))
-    }
-
-    /// A connection of the caller's own, which nothing watches.
+    /// A connection of the caller's own, which nothing watches. It has inherited no setting that
+    /// changes a result, and leads to the same server as every other one of this run.
     pub fn connect(&self) -> Result<Conn> {
-        Conn::new(self.0.options.clone()).map_err(classify)
+        let Pool { login, address, server, noted_others, .. } = &*self.0;
+        let set_up = format!("{};\nSELECT {}", inherited::reset_sql(), identity::SQL);
+        for _ in 0..identity::TRIES {
+            let mut conn = login.open()?;
+            let reached = single(results(&mut conn, &set_up)?.concat())?.text(0);
+            if *server.get_or_init(|| reached.clone()) == reached {
+                return Ok(conn);
+            }
+            noted_others.call_once(|| {
+                console::note(&format!(
+                    "{address} leads to more than one MySQL server; a run reads only one"
+                ));
+            });
+        }
+        Err(identity::leads_elsewhere(address).into())
     }
 
     /// Starts `work` on a connection. What it sends arrives through the task, one item ahead.
@@ -203,7 +206,7 @@ impl<T> Task<T> {
         )) {
             Some(Ok(results)) => results.iter().any(|rows| !rows.is_empty()),
             // A refusal to tell is still a sign of life.
-            Some(Err(error)) => !is_lost(&error),
+            Some(Err(error)) => server_code(&error).is_some(),
             None => false,
         };
         (self.heard, self.misses) = (Instant::now(), if working { 0 } else { self.misses + 1 });
@@ -243,26 +246,18 @@ fn text_row(row: mysql::Row) -> Row {
 }
 
 pub fn classify(error: Error) -> anyhow::Error {
-    let lost = |why: String| Lost(format!("the connection to MySQL failed: {why}")).into();
+    let lost = |why: anyhow::Error| why.context(Lost("the connection to MySQL failed".into()));
     match error {
-        Error::MySqlError(error) if BROKEN_CONNECTION.contains(&error.code) => lost(error.message),
+        Error::MySqlError(error) if BROKEN_CONNECTION.contains(&error.code) => lost(error.into()),
         Error::MySqlError(error) => {
             Rejected { server: "MySQL", code: error.code.into(), message: scrub(&error.message) }.into()
         }
-        tls if matches!(tls, Error::TlsError(_) | Error::DriverError(DriverError::TlsNotSupported))
-            || tls.to_string().contains("certificate") =>
-        {
-            Rejected { server: "MySQL", code: TLS_FAILED, message: tls.to_string() }.into()
-        }
-        Error::IoError(error) => lost(error.to_string()),
-        Error::CodecError(error) => lost(error.to_string()),
-        Error::DriverError(DriverError::CouldNotConnect(Some((_, why, _)))) => lost(why),
+        Error::IoError(error) => lost(anyhow!("{error}")),
+        Error::CodecError(error) => lost(anyhow!("{error}")),
+        Error::DriverError(DriverError::CouldNotConnect(Some((_, why, _)))) => lost(anyhow!(why)),
         Error::DriverError(error @ (DriverError::ConnectTimeout | DriverError::CouldNotConnect(_))) => {
-            lost(error.to_string())
+            lost(anyhow!("{error}"))
         }
         other => anyhow!("MySQL: {}", scrub(&other.to_string())),
     }
 }
-
-/// The code under which MySQL's own clients report a failed TLS handshake.
-pub const TLS_FAILED: u32 = 2026;

@@ -6,7 +6,9 @@ use anyhow::Result;
 
 use super::endpoint::MysqlEndpoint;
 use super::schema::SourceTable;
+use super::server::MysqlServer;
 use super::types::Kind;
+use super::{identity, inherited};
 use crate::cancel;
 use crate::clickhouse::connection::{Connection, PASSWORD_PARAMETER, Request};
 use crate::clickhouse::quote;
@@ -73,11 +75,14 @@ pub fn holds_one_of<V: AsRef<[u8]>>(column: &str, values: &[V]) -> String {
 /// The SQL that points ClickHouse at MySQL. It holds no password, only a place for one.
 #[derive(Debug, Clone, Default)]
 pub struct Path {
-    pub address: String,
+    address: String,
     user: String,
     named_collection: Option<String>,
     /// Goes into each statement, so that a run's reads can be found in MySQL and ended.
     mark: String,
+    /// Both go around each statement: the hints of [`inherited`], and the guard of [`identity`].
+    hints: String,
+    guard: Option<String>,
     /// Set for a source that is no MySQL server, and so is read in this one way.
     only: Option<Mount>,
 }
@@ -86,6 +91,8 @@ impl Path {
     pub fn new(endpoint: &MysqlEndpoint, mark: &str) -> Self {
         Self {
             mark: mark.into(),
+            hints: inherited::hints(None),
+            guard: None,
             only: None,
             address: endpoint.address_from_clickhouse.clone().unwrap_or_else(|| endpoint.address()),
             user: endpoint.user.clone(),
@@ -93,9 +100,16 @@ impl Path {
         }
     }
 
+    /// Where it leads, in the words of the settings.
+    pub fn place(&self) -> &str {
+        self.named_collection.as_ref().unwrap_or(&self.address)
+    }
+
     /// The table function that runs `select` in MySQL.
     pub fn function(&self, database: &str, select: &str) -> String {
-        let select = quote::statement(&format!("{select} /* {} */", self.mark));
+        let guard = self.guard.as_ref().map(|guard| format!(" WHERE {guard}")).unwrap_or_default();
+        let select = format!("SELECT {} * FROM ({select}) AS source{guard} /* {} */", self.hints, self.mark);
+        let select = quote::statement(&select);
         format!("mysql({})", self.arguments(database, ("query", &select), &format!("query({select})")))
     }
 
@@ -169,6 +183,13 @@ impl Gateway {
         Self { clickhouse: clickhouse.clone(), path, password, deadline: None }
     }
 
+    /// The same gateway, with statements that are made for this server and fail on any other.
+    pub fn only_to(&self, server: &MysqlServer) -> Self {
+        let hints = if server.is_mysql_8() { inherited::hints(Some(&server.session)) } else { String::new() };
+        let path = Path { hints, guard: Some(identity::guard(&server.identity)), ..self.path.clone() };
+        Self { path, ..self.clone() }
+    }
+
     /// The same gateway, giving up on statements that take longer than `deadline`.
     pub fn within(&self, deadline: Duration) -> Self {
         Self { deadline: Some(deadline), ..self.clone() }
@@ -179,7 +200,7 @@ impl Gateway {
     }
 
     /// A request for `sql`, which may read MySQL through [`Path::function`].
-    pub fn request(&self, sql: &str) -> Request<'_> {
+    fn request(&self, sql: &str) -> Request<'_> {
         self.bounded(self.clickhouse.request(sql).password(&self.password))
     }
 
@@ -199,7 +220,7 @@ impl Gateway {
     ) -> Result<Vec<Row>> {
         let statements = mount.map_or_else(|| vec![sql.into()], |mount| mount.around(sql.into()));
         let (Some(mount), [create, sql, drop]) = (mount, &statements[..]) else {
-            return adjust(self.request(&statements[0])).rows();
+            return self.on_our_server(|| adjust(self.request(&statements[0])).rows());
         };
         let in_session = |request| Request::setting(request, "session_id", &mount.name);
         in_session(self.request(create)).rows()?;
@@ -217,8 +238,15 @@ impl Gateway {
         rows
     }
 
+    /// Sends a statement again while it lands on another server, where it fails before its first row.
+    fn on_our_server(&self, send: impl Fn() -> Result<Vec<Row>>) -> Result<Vec<Row>> {
+        let mut answers = (0..identity::TRIES).map(|_| send());
+        let answer = answers.find(|answer| !answer.as_ref().is_err_and(identity::guard_failed));
+        answer.unwrap_or_else(|| Err(identity::leads_elsewhere(self.path.place()).into()))
+    }
+
     /// Runs a SELECT in MySQL, once.
     pub fn select(&self, database: &str, select: &str) -> Result<Vec<Row>> {
-        self.request(&format!("SELECT * FROM {}", self.path.function(database, select))).rows()
+        self.run(None, &format!("SELECT * FROM {}", self.path.function(database, select)), |request| request)
     }
 }

@@ -7,7 +7,7 @@ use super::gateway::{Gateway, Mount};
 use super::quote;
 use super::schema::SourceTable;
 use super::select::{Condition, Select};
-use super::server::{MysqlServer, ROW_LIMIT};
+use super::server::MysqlServer;
 use crate::problem::problem;
 use crate::row::{Row, single};
 use crate::{parallel, retry};
@@ -67,9 +67,15 @@ impl Reader {
 
     /// The results of several statements, in one round trip.
     pub fn select_all(&self, selects: &[Select]) -> Result<Vec<Vec<Row>>> {
+        self.server.require_exact_rows()?;
+        self.ask_all(selects)
+    }
+
+    /// As [`Self::select_all`], for the catalog, which the limits of a session leave as it is.
+    fn ask_all(&self, selects: &[Select]) -> Result<Vec<Vec<Row>>> {
         match &self.link {
             Link::Direct(direct) => {
-                direct.batch(&selects.iter().map(|select| select.sql(&self.server)).collect::<Vec<_>>())
+                direct.batch(&selects.iter().map(|select| select.sql()).collect::<Vec<_>>())
             }
             Link::Gateway(_) => {
                 let ask = |select| retry::when_lost(|| self.select_once(select));
@@ -81,16 +87,15 @@ impl Reader {
     fn select_once(&self, select: &Select) -> Result<Vec<Row>> {
         match &self.link {
             Link::Direct(direct) => {
-                let sql = select.sql(&self.server);
+                let sql = select.sql();
                 Ok(direct.run(move |conn| results(conn, &sql))?.pop().unwrap_or_default())
             }
             Link::Gateway(gateway) if gateway.takes_statements() => {
-                self.require_whole_results()?;
                 // MySQL 5.7 cuts a number's text to its declared width when it stores the result that
                 // ClickHouse wraps. The branch that is never taken makes room.
                 let as_text =
                     select.columns.iter().map(|column| format!("IF(1, CAST({column} AS CHAR), SPACE(100))"));
-                let sql = Select::new(as_text, &select.rest).sql(&self.server);
+                let sql = Select::new(as_text, &select.rest).sql();
                 gateway.select(&self.database, &run_once(&sql, select))
             }
             Link::Gateway(_) => Err(needs_statements()),
@@ -99,7 +104,7 @@ impl Reader {
 
     pub fn scan_all(&self, scans: &[Scan]) -> Result<Vec<Vec<Row>>> {
         if self.tables_only().is_none() {
-            return self.select_all(&scans.iter().map(Scan::select).collect::<Vec<_>>());
+            return self.ask_all(&scans.iter().map(Scan::select).collect::<Vec<_>>());
         }
         parallel::map(scans, GATEWAY_WIDTH, |scan| retry::when_lost(|| self.scan_once(scan)))
             .into_iter()
@@ -116,19 +121,7 @@ impl Reader {
     }
 
     fn read_mount(&self, mount: &Mount, sql: &str) -> Result<Vec<Row>> {
-        self.require_whole_results()?;
         self.tables_only().ok_or_else(needs_statements)?.run(Some(mount), sql, |request| request)
-    }
-
-    /// Through ClickHouse, a row limit would shorten the catalog and the counts just as it does a load.
-    fn require_whole_results(&self) -> Result<()> {
-        if self.server.limits_through_clickhouse(self.tables_only().is_none()).contains(&ROW_LIMIT) {
-            return Err(problem(
-                format!("MySQL's {ROW_LIMIT} would cut results short, and ClickHouse cannot lift it"),
-                format!("open a tunnel to MySQL as well, or SET GLOBAL {ROW_LIMIT} = DEFAULT"),
-            ));
-        }
-        Ok(())
     }
 
     /// An aggregate that ClickHouse computes over the rows of `table`, for [`Self::tables_only`].
@@ -145,6 +138,7 @@ impl Reader {
     /// Runs the ClickHouse statement that `sql` makes from the name under which `table` is mounted.
     pub fn with_mounted(&self, table: &SourceTable, sql: impl Fn(&str) -> String) -> Result<Vec<Row>> {
         let gateway = self.tables_only().ok_or_else(needs_statements)?;
+        self.server.require_exact_rows()?;
         retry::when_lost(|| {
             let mount = gateway.path.mount(table);
             self.read_mount(&mount, &sql(&mount.name))

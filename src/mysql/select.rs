@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use super::schema::SourceTable;
-use super::server::MysqlServer;
 use super::{gateway, quote};
 
 /// A filter on source rows, in MySQL's dialect and, where it can be said there, in ClickHouse's.
@@ -95,15 +94,9 @@ impl Select {
         Self::new([count], format!("FROM {}{}", table.for_reading(), condition.mysql()))
     }
 
-    /// Columns are named `c0`, `c1` and so on. The hints lift the server's global limits on
-    /// connections that ClickHouse opens, where we cannot set session variables.
-    pub fn sql(&self, server: &MysqlServer) -> String {
-        let hints = if server.is_mysql_8() {
-            "/*+ SET_VAR(sql_select_limit=18446744073709551615) SET_VAR(max_execution_time=0) */ "
-        } else {
-            ""
-        };
+    /// Columns are named `c0`, `c1` and so on.
+    pub fn sql(&self) -> String {
         let named = self.columns.iter().enumerate().map(|(index, sql)| format!("{sql} AS c{index}"));
-        format!("SELECT {hints}{} {}", named.collect::<Vec<_>>().join(", "), self.rest)
+        format!("SELECT {} {}", named.collect::<Vec<_>>().join(", "), self.rest)
     }
 }

@@ -1,7 +1,8 @@
 //! What is known of the server that holds the source.
 
-/// The one limit that shortens a result without an error.
-pub const ROW_LIMIT: &str = "sql_select_limit";
+use super::inherited::Limit;
+use super::variables::Variables;
+use crate::problem::Problem;
 
 #[derive(Debug, Clone, Default)]
 pub struct MysqlServer {
@@ -13,8 +14,10 @@ pub struct MysqlServer {
     pub time_zone: String,
     /// Whether names of databases and tables match in any letter case (`lower_case_table_names`).
     pub ignores_case: bool,
-    /// Global limits that would cut a long SELECT short.
-    pub limits: Vec<&'static str>,
+    /// The session's variables on the link that was asked.
+    pub session: Variables,
+    /// The harmful settings that stay in force on that link. Our own connections have none.
+    pub limits: Vec<Limit>,
 }
 
 impl MysqlServer {
@@ -27,9 +30,10 @@ impl MysqlServer {
         !self.is_mariadb() && !self.version.starts_with("5.")
     }
 
-    /// The limits that stay in force on ClickHouse's connections. Only hints in a statement lift them.
-    pub fn limits_through_clickhouse(&self, takes_statements: bool) -> &[&'static str] {
-        if takes_statements && self.is_mysql_8() { &[] } else { &self.limits }
+    /// Fails if a limit could change rows, or lock them, without a word.
+    pub fn require_exact_rows(&self) -> Result<(), Problem> {
+        let silent = self.limits.iter().find(|limit| !limit.fails_aloud);
+        silent.map_or(Ok(()), |limit| Err(limit.problem.clone()))
     }
 
     pub fn is_utc(&self) -> bool {

@@ -112,8 +112,7 @@ impl Load {
         let source = plan.source();
         let exports =
             self.inputs.iter().map(|(column, wire)| wire.export(column, self.transport, &self.server));
-        let select =
-            Select::new(exports, format!("FROM {}{hint}{}", self.table, rows.mysql())).sql(&self.server);
+        let select = Select::new(exports, format!("FROM {}{hint}{}", self.table, rows.mysql())).sql();
         let insert = |from: &str| self.insert(into, from, pace);
         match self.transport {
             Transport::Statement => RangeLoad {

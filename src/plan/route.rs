@@ -6,14 +6,15 @@ use super::columns::ColumnPlan;
 use super::options::Route;
 use super::table::TablePlan;
 use crate::mysql::gateway::is_misquoted;
+use crate::mysql::inherited::Limit;
 use crate::mysql::select::Condition;
-use crate::mysql::server::ROW_LIMIT;
 use crate::problem::Problem;
 
 /// For each route, why it cannot be taken at all.
 #[derive(Debug, Clone)]
 pub struct Reach {
-    pub server: Result<(), Problem>,
+    /// An open server route comes with the limits that could still stop a long read.
+    pub server: Result<Vec<Limit>, Problem>,
     pub stream: Result<(), Problem>,
 }
 
@@ -43,10 +44,11 @@ pub fn choose(
     let server = match consistent {
         true => Err(Problem::new(
             "--consistent needs a snapshot of our own",
-            "use --route stream, or leave out --consistent",
+            "connect to MySQL directly and use --route stream, or leave out --consistent",
         )),
-        false => (reach.server.clone())
-            .and_then(|()| exact_on_server(plan, servers, asked.is_none() && reach.stream.is_ok())),
+        false => (reach.server.clone()).and_then(|limits| {
+            exact_on_server(plan, servers, &limits, asked.is_none() && reach.stream.is_ok())
+        }),
     };
     let on_server = |transport, why: &str| Choice { route: Route::Server, transport, why: why.into() };
     let on_stream = |why: String| {
@@ -57,7 +59,7 @@ pub fn choose(
         (Some(Route::Server), server) => Ok(on_server(server?, "as asked")),
         (None, Ok(transport)) => Ok(on_server(transport, "ClickHouse reaches the same MySQL")),
         (None, Err(blocked)) => on_stream(blocked.cause.clone())
-            .map_err(|also| Problem::new(format!("{}, and {}", blocked.cause, also.cause), also.hint)),
+            .map_err(|also| Problem::new(format!("{}, and {}", blocked.cause, also.cause), blocked.hint)),
     }
 }
 
@@ -68,17 +70,17 @@ fn needs_direct(cause: String) -> Problem {
     )
 }
 
-fn exact_on_server(plan: &TablePlan, servers: Servers, has_choice: bool) -> Result<Transport, Problem> {
-    let takes_statements = servers.clickhouse.has_mysql_query();
-    // A time limit fails aloud, so it is worth a try where there is no other way.
-    let limits = servers.mysql.limits_through_clickhouse(takes_statements);
-    if let Some(limit) = limits.iter().find(|&&limit| has_choice || limit == ROW_LIMIT) {
-        return Err(Problem::new(
-            format!("MySQL's global {limit} would cut a read short, and ClickHouse cannot lift it"),
-            "use --route stream, which needs a direct connection to MySQL",
-        ));
+fn exact_on_server(
+    plan: &TablePlan,
+    servers: Servers,
+    limits: &[Limit],
+    has_choice: bool,
+) -> Result<Transport, Problem> {
+    // These limits fail aloud, so they are worth a try where there is no other way.
+    if let Some(limit) = limits.first().filter(|_| has_choice) {
+        return Err(limit.problem.clone());
     }
-    if takes_statements {
+    if servers.clickhouse.has_mysql_query() {
         return Ok(Transport::Statement);
     }
     // Such a date is refused, never changed, so this too is worth a try.

@@ -11,6 +11,7 @@ pub mod job;
 pub mod ledger;
 pub mod live;
 pub mod lock;
+mod login_refusal;
 mod mutations;
 pub mod mysql_link;
 mod pipeline;

@@ -4,15 +4,20 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::login_refusal;
 use crate::clickhouse::connection::ACCESS_DENIED;
 use crate::console;
-use crate::mysql::direct::{Direct, TLS_FAILED};
+use crate::mysql::direct::Direct;
 use crate::mysql::endpoint::{MysqlEndpoint, is_loopback};
 use crate::mysql::gateway::Gateway;
+use crate::mysql::login::{PASSWORD_REFUSED, TLS_FAILED};
 use crate::mysql::reader::{Link, Reader};
 use crate::mysql::server::MysqlServer;
-use crate::mysql::{catalog, variables};
+use crate::mysql::{catalog, identity, inherited, variables};
 use crate::problem::{Problem, is_lost, nearest_hint, server_code};
+
+const DATABASE_DENIED: u32 = 1044;
+const UNKNOWN_DATABASE: u32 = 1049;
 
 /// How long ClickHouse may take to reach MySQL: when it is the only way, and when it is a choice.
 const ONLY_WAY_PATIENCE: Duration = Duration::from_secs(7);
@@ -20,7 +25,7 @@ const CHOICE_PATIENCE: Duration = Duration::from_secs(4);
 
 /// A reader on a connection of our own.
 pub fn directly(endpoint: &MysqlEndpoint) -> Result<Reader> {
-    let link = Link::Direct(Direct::new(endpoint).in_database(&endpoint.database));
+    let link = Link::Direct(Direct::new(endpoint, Some(&endpoint.database)));
     reader(variables::server(&link)?, link, &endpoint.database)
 }
 
@@ -47,33 +52,42 @@ pub fn either(
     let why = not_connected(endpoint, &error);
     let server = through_clickhouse(gateway, endpoint, &error, &why)?;
     console::note(&format!("{}; reading MySQL through ClickHouse", why.cause));
-    let link = Link::Gateway(Box::new(gateway.clone()));
+    let link = Link::Gateway(Box::new(gateway.only_to(&server)));
     Ok((reader(server, link, &endpoint.database)?, Some(why)))
 }
 
-/// Fails unless ClickHouse reaches the very server that we do.
+/// MySQL as ClickHouse finds it. Fails unless that is the very server that we reach.
 pub fn same_from_clickhouse(
     endpoint: &MysqlEndpoint,
     gateway: &Gateway,
     ours: &MysqlServer,
-) -> Result<(), Problem> {
+) -> Result<MysqlServer, Problem> {
     let hint = "give MySQL's address as ClickHouse sees it with --mysql-from-clickhouse HOST:PORT, or use --route stream";
-    if !endpoint.has_path_from_clickhouse() && endpoint.uses_tls() {
+    if !endpoint.has_path_from_clickhouse() && endpoint.requires_tls() {
         return Err(Problem::new(
             "ClickHouse's own connection to MySQL would not be verified TLS, as ours is",
             hint,
         ));
     }
-    let there = variables::server(&Link::Gateway(Box::new(gateway.within(CHOICE_PATIENCE))))
-        .map_err(|error| no_gateway(gateway, &error, hint))?;
+    let link = Link::Gateway(Box::new(gateway.within(CHOICE_PATIENCE)));
+    let ask = || variables::server(&link).map_err(|error| no_gateway(gateway, &error, hint));
+    // An address that leads to other servers as well will do only where statements carry a guard.
+    let tries = if gateway.takes_statements() { identity::TRIES } else { 1 };
+    let mut there = ask()?;
+    for _ in 1..tries {
+        if there.identity == ours.identity {
+            break;
+        }
+        there = ask()?;
+    }
     if there.identity != ours.identity {
-        let (address, ours) = (&gateway.path.address, &ours.name);
+        let (place, ours) = (gateway.path.place(), &ours.name);
         return Err(Problem::new(
-            format!("at {address} ClickHouse reaches another MySQL ({}, not {ours})", there.name),
+            format!("at {place} ClickHouse reaches another MySQL ({}, not {ours})", there.name),
             hint,
         ));
     }
-    Ok(())
+    inherited::require_same_meaning(&ours.session, &there.session).map(|()| there)
 }
 
 /// MySQL as ClickHouse finds it, where our own failure to connect leaves that a safe thing to ask.
@@ -83,8 +97,14 @@ fn through_clickhouse(
     error: &anyhow::Error,
     why: &Problem,
 ) -> Result<MysqlServer, Problem> {
+    // Without a connection of our own, nothing could prove that the path leads to the URL's server.
+    if let Some(other) = &endpoint.path_is_for {
+        let (cause, place) = (&why.cause, gateway.path.place());
+        let cause = format!("{cause}; {place} is ClickHouse's way to {other}, and does not stand in for it");
+        return Err(Problem::new(cause, &why.hint));
+    }
     // A loopback address means another machine to ClickHouse, and there is nothing to compare with.
-    let same_address_works = is_lost(error) && !is_loopback(&endpoint.host) && !endpoint.uses_tls();
+    let same_address_works = is_lost(error) && !is_loopback(&endpoint.host) && !endpoint.requires_tls();
     let told = endpoint.has_path_from_clickhouse()
         && !matches!(server_code(error), Some(TLS_FAILED | UNKNOWN_DATABASE));
     if !same_address_works && !told {
@@ -96,8 +116,12 @@ fn through_clickhouse(
     })
 }
 
+/// `hint` is the way out if ClickHouse did not get as far as MySQL.
 fn no_gateway(gateway: &Gateway, error: &anyhow::Error, hint: &str) -> Problem {
-    let (address, said) = (&gateway.path.address, format!("{error:#}"));
+    let (place, said) = (gateway.path.place(), format!("{error:#}"));
+    if let Some(problem) = error.downcast_ref::<Problem>() {
+        return problem.clone();
+    }
     if server_code(error) == Some(ACCESS_DENIED) {
         let user = &gateway.clickhouse.endpoint.user;
         return Problem::new(
@@ -105,54 +129,42 @@ fn no_gateway(gateway: &Gateway, error: &anyhow::Error, hint: &str) -> Problem {
             "`clickferry doctor` prints the GRANT; or use --route stream",
         );
     }
-    if said.contains("Access denied") {
-        return Problem::new(
-            format!("MySQL at {address} refused the user or password from ClickHouse's host"),
-            hint,
-        );
-    }
-    Problem::new(
-        format!(
-            "ClickHouse cannot reach MySQL at {address} ({})",
-            said.chars().take(240).collect::<String>()
+    // Older versions of ClickHouse leave MySQL's code out.
+    let denied = said.contains("Access denied").then_some((PASSWORD_REFUSED, ""));
+    match login_refusal::of_clickhouse(&said).or(denied) {
+        Some((PASSWORD_REFUSED, _)) => Problem::new(
+            format!("MySQL at {place} refused the user or password from ClickHouse's host"),
+            "check the user and password, and that the account is for ClickHouse's host too",
         ),
-        hint,
-    )
+        Some((code, message)) => {
+            login_refusal::explain(&format!("MySQL at {place} refused ClickHouse's login"), code, message)
+        }
+        None => Problem::new(
+            format!(
+                "ClickHouse cannot reach MySQL at {place} ({})",
+                said.chars().take(240).collect::<String>()
+            ),
+            hint,
+        ),
+    }
 }
 
-const DATABASE_DENIED: u32 = 1044;
-const PASSWORD_REFUSED: u32 = 1045;
-const UNKNOWN_DATABASE: u32 = 1049;
-const TLS_REQUIRED: u32 = 3159;
-
 pub fn not_connected(endpoint: &MysqlEndpoint, error: &anyhow::Error) -> Problem {
-    let (address, user, database) = (endpoint.address(), &endpoint.user, &endpoint.database);
-    match server_code(error) {
-        Some(PASSWORD_REFUSED) => Problem::new(
-            format!("MySQL at {address} refused the password of user `{user}`"),
-            "check the user and password in the MySQL URL, or in the [mysql] password settings",
-        ),
-        Some(UNKNOWN_DATABASE | DATABASE_DENIED) => {
+    if let Some(problem) = error.downcast_ref::<Problem>() {
+        return problem.clone();
+    }
+    match login_refusal::of_ours(error) {
+        Some((UNKNOWN_DATABASE | DATABASE_DENIED, _)) => {
             let reader = Reader {
-                link: Link::Direct(Direct::new(endpoint)),
+                link: Link::Direct(Direct::new(endpoint, None)),
                 server: MysqlServer::default(),
                 database: String::new(),
             };
-            unknown_database(database, &catalog::databases(&reader).unwrap_or_default())
+            unknown_database(&endpoint.database, &catalog::databases(&reader).unwrap_or_default())
         }
-        Some(TLS_REQUIRED) => Problem::new(
-            format!("MySQL at {address} requires TLS"),
-            "give its CA with --mysql-ca, or set tls = true under [mysql]",
-        ),
-        Some(TLS_FAILED) => Problem::new(
-            format!("cannot trust MySQL at {address}: {error:#}"),
-            "give the CA that signed its certificate with --mysql-ca and use the host name on the certificate, or set tls = false under [mysql]",
-        ),
-        _ => Problem::new(
-            format!(
-                "cannot reach MySQL at {address}: {}",
-                error.to_string().trim_start_matches("the connection to MySQL failed: ")
-            ),
+        Some((code, message)) => login_refusal::explain_ours(endpoint, code, message),
+        None => Problem::new(
+            format!("cannot reach MySQL at {}: {}", endpoint.address(), error.root_cause()),
             "check the host, the port and any tunnel; if only ClickHouse can reach MySQL, give the address that it uses with --mysql-from-clickhouse",
         ),
     }

@@ -99,7 +99,7 @@ impl Transfer<'_> {
         let (reader, clickhouse) = (&self.session.reader, &self.session.clickhouse);
         let (select, fields, block_rows) =
             (select.to_owned(), self.plan.load.fields(), self.block_rows().unwrap_or(u64::MAX));
-        let questions: Vec<String> = questions.iter().map(|question| question.sql(&reader.server)).collect();
+        let questions: Vec<String> = questions.iter().map(|question| question.sql()).collect();
         let mut task = reader.direct().context("the stream route needs a direct connection to MySQL")?.start(move |conn, outlet| {
             if !questions.is_empty() {
                 conn.query_drop("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").map_err(classify)?;

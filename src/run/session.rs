@@ -58,7 +58,7 @@ impl Session {
                 let clickhouse = clickhouse?;
                 let gateway = Gateway::new(&clickhouse, endpoint);
                 let (reader, not_direct) = mysql_link::either(endpoint, direct, &gateway)?;
-                (clickhouse, gateway, reader, not_direct, None)
+                (clickhouse, gateway.only_to(&reader.server), reader, not_direct, None)
             }
             Source::Iceberg(location) => {
                 let clickhouse = open()?;
@@ -94,16 +94,22 @@ impl Session {
 
     /// Which routes are open. ClickHouse is sent to MySQL only if `try_server`.
     pub fn reach(&self, try_server: bool) -> Reach {
-        let stream = self.not_direct.clone().map_or(Ok(()), |why| {
-            Err(Problem::new(format!("the stream route needs a direct connection: {}", why.cause), why.hint))
+        let stream = self.not_direct.as_ref().map_or(Ok(()), |why| {
+            Err(Problem::new(
+                format!("the stream route needs a direct connection: {}", why.cause),
+                "make MySQL reachable from here, as through a second tunnel, or leave out --route stream",
+            ))
         });
-        let server = match (&self.settings.source, &self.not_direct) {
-            (Source::Iceberg(_), _) | (_, Some(_)) => Ok(()),
+        let from_clickhouse = match (&self.settings.source, &self.not_direct) {
+            (Source::Iceberg(_), _) | (_, Some(_)) => Ok(self.reader.server.clone()),
             (Source::Mysql(endpoint), None) if try_server => {
-                mysql_link::same_from_clickhouse(endpoint, &self.gateway, &self.reader.server)
+                // This gateway has no guard, so that it can tell which server it finds.
+                let gateway = Gateway::new(&self.clickhouse, endpoint);
+                mysql_link::same_from_clickhouse(endpoint, &gateway, &self.reader.server)
             }
             _ => Err(Problem::new("the server route was not tried", "leave out --route stream")),
         };
+        let server = from_clickhouse.and_then(|server| server.require_exact_rows().map(|()| server.limits));
         Reach { server, stream }
     }
 }

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod config;
+mod connection;
 mod contacts;
 mod create;
 mod diff;

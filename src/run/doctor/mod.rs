@@ -168,16 +168,22 @@ fn disk(clickhouse: &Connection) -> Option<Check> {
 /// One route is enough, unless `--route` asks for the other.
 fn routes(session: &Session, endpoint: &MysqlEndpoint, asked: Option<Route>) -> [Check; 2] {
     let reach = session.reach(true);
+    let is_only_way =
+        |route| asked == Some(route) || (route == Route::Server && session.not_direct.is_some());
     let check = |route: Route, name, reach: Result<(), Problem>, detail: String| match reach {
         Ok(()) => Check::ok(name, detail),
         Err(why) => {
-            Check::of(name, if asked == Some(route) { Level::Failed } else { Level::Warning }, &why.into())
+            Check::of(name, if is_only_way(route) { Level::Failed } else { Level::Warning }, &why.into())
         }
     };
-    let place = endpoint.named_collection.as_ref().unwrap_or(&session.gateway.path.address);
+    let place = session.gateway.path.place();
     let same = if session.not_direct.is_none() { "the same MySQL" } else { "MySQL" };
-    let mut server =
-        check(Route::Server, "server route", reach.server, format!("ClickHouse reaches {same} at {place}"));
+    let mut server = check(
+        Route::Server,
+        "server route",
+        reach.server.map(drop),
+        format!("ClickHouse reaches {same} at {place}"),
+    );
     if server.level != Level::Ok {
         server.fixes.extend(grants::for_mysql(&session.clickhouse, endpoint));
     }

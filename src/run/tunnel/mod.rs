@@ -58,7 +58,7 @@ impl Server<'_> {
     /// A forward accepts before it works, so only the server's own word counts, a refusal too.
     fn answers(self) -> bool {
         let asked = match self {
-            Self::Mysql(endpoint) => Direct::new(endpoint).run(|_| Ok(())),
+            Self::Mysql(endpoint) => Direct::new(endpoint, None).run(|_| Ok(())),
             Self::Clickhouse(endpoint) => http::client(endpoint).and_then(|client| {
                 let ask = async {
                     tokio::time::timeout(LONGEST_PAUSE, client.query_raw("SELECT 1").execute()).await

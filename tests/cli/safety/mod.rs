@@ -14,4 +14,4 @@ mod replica;
 mod settings;
 mod targets;
 mod tenants;
-mod tls;
+pub mod tls;

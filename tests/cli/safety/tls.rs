@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use clickferry_sandbox::{Mysql, Pair, Sandbox};
+use clickferry_sandbox::{Mysql, MysqlBuilder, Pair, Sandbox};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
@@ -13,14 +13,14 @@ use super::orders::{COPY_TENANT, Orders, SHARED_PARTS, TENANT};
 use crate::support::{CLICKHOUSE_URL, Cli, MYSQL_URL, ROUTES};
 
 /// A new authority, and a certificate from it for one name.
-struct Identity {
-    authority: String,
+pub struct Identity {
+    pub authority: String,
     certificate: rcgen::Certificate,
     key: KeyPair,
 }
 
 impl Identity {
-    fn new(name: &str) -> Self {
+    pub fn new(name: &str) -> Self {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         authority.distinguished_name.push(DnType::CommonName, "clickferry tests");
@@ -30,8 +30,22 @@ impl Identity {
         Self { authority: authority.pem(), certificate: server.signed_by(&key, &authority).unwrap(), key }
     }
 
+    /// Has MySQL present this certificate, from files in the folder of `cli`.
+    pub fn served_by(&self, mysql: MysqlBuilder, cli: &Cli) -> MysqlBuilder {
+        let files = [
+            ("ca", self.authority.clone()),
+            ("cert", self.certificate.pem()),
+            ("key", self.key.serialize_pem()),
+        ];
+        files.into_iter().fold(mysql, |mysql, (name, text)| {
+            let path = cli.path(&format!("{name}.pem"));
+            std::fs::write(&path, text).unwrap();
+            mysql.arg(format!("--ssl-{name}={}", path.display()))
+        })
+    }
+
     /// Serves TLS on a new port, in front of a plain one.
-    fn front(&self, target: u16) -> u16 {
+    pub fn front(&self, target: u16) -> u16 {
         let key = self.key.serialize_der().try_into().unwrap();
         #[allow(deprecated, reason = "the provider that the product uses")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
@@ -103,14 +117,8 @@ fn mysql_is_verified_against_the_given_authority() {
     let identity = Identity::new("127.0.0.1");
     let cli = Cli::unconfigured()
         .file("ours.pem", &identity.authority)
-        .file("other.pem", &Identity::new("127.0.0.1").authority)
-        .file("cert.pem", &identity.certificate.pem())
-        .file("key.pem", &identity.key.serialize_pem());
-    let mysql = Mysql::builder()
-        .arg(format!("--ssl-ca={}", cli.path("ours.pem").display()))
-        .arg(format!("--ssl-cert={}", cli.path("cert.pem").display()))
-        .arg(format!("--ssl-key={}", cli.path("key.pem").display()))
-        .start();
+        .file("other.pem", &Identity::new("127.0.0.1").authority);
+    let mysql = identity.served_by(Mysql::builder(), &cli).start();
     mysql.execute("CREATE USER secure REQUIRE SSL; GRANT SELECT ON *.* TO secure");
     let orders = Orders::with_target(Pair::new(&mysql, &Sandbox::shared().clickhouse), SHARED_PARTS);
     let url = format!("mysql://secure@{}/{}", mysql.address(), orders.name());
