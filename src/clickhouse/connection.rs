@@ -19,6 +19,7 @@ use crate::secret::Password;
 use crate::{cancel, console, retry};
 
 pub const UNKNOWN_TABLE: u32 = 60;
+pub const QUERY_ID_IN_USE: u32 = 216;
 pub const ACCESS_DENIED: u32 = 497;
 const AUTHENTICATION_FAILED: [u32; 3] = [192, 194, 516];
 const SETTING_LOCKED: [u32; 2] = [164, 452];

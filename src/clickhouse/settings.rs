@@ -56,7 +56,8 @@ pub const PINNED: &[(&str, &str, Need)] = &[
     ("mutations_execute_subqueries_on_initiator", "1", Writing),
     // The subquery in a delete by key reads no table.
     ("allow_nondeterministic_mutations", "1", Wanted),
-    ("lightweight_deletes_sync", "2", Writing),
+    // A delete that waited on the server would keep other tenants from queueing theirs.
+    ("lightweight_deletes_sync", "0", Wanted),
     ("optimize_move_to_prewhere_if_final", "1", Wanted),
     ("ignore_drop_queries_probability", "0", Wanted),
     // Each insert also carries a fresh token, which is enough where these two are locked.

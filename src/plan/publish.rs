@@ -210,7 +210,13 @@ impl Publication<'_> {
     /// which fails stops the statement with nothing changed.
     fn delete_command(&self, guards: impl IntoIterator<Item = String>) -> String {
         let guards: String = guards.into_iter().map(|guard| format!(" AND ({guard}) = 0")).collect();
-        format!("DELETE WHERE {} AND ignore('{}') = 0{guards}", self.scope, self.stem.label(MUTATION_MARK))
+        format!("DELETE WHERE {}{guards}", self.marked_scope())
+    }
+
+    /// The scope, with marks by which `system.mutations` shows whose delete it is, and of which try.
+    pub fn marked_scope(&self) -> String {
+        let (scope, staging) = (self.stem.label(MUTATION_MARK), quote::text(&self.staging.table));
+        format!("{} AND ignore('{scope}', {staging}) = 0", self.scope)
     }
 
     /// One request, which the server completes without us. The delete must come first: it then
@@ -294,7 +300,7 @@ mod tests {
             };
             assert_eq!(
                 publication.delete(None),
-                "ALTER TABLE `d`.`t` DELETE WHERE org = 1 AND ignore('clickferry-a-b') = 0 AND \
+                "ALTER TABLE `d`.`t` DELETE WHERE org = 1 AND ignore('clickferry-a-b', 's') = 0 AND \
                  (SELECT throwIf(count() != 7, 'staging is not as it was verified') FROM `d`.`s`) = 0"
             );
         }

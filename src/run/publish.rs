@@ -7,23 +7,24 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::mutations::{await_mutations, hastened};
+use super::mutations::{self, await_delete, hastened};
 use super::shards::ShardLinks;
-use super::target_check::miscount;
-use crate::clickhouse::connection::{Connection, Request};
+use super::target_check::{holds_staged_rows, miscount};
+use crate::clickhouse::connection::{Connection, QUERY_ID_IN_USE, Request};
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::TableName;
 use crate::console::{self, number, rows};
-use crate::plan::publish::{MUTATION_MARK, Publication, Step};
+use crate::plan::publish::{Publication, Step};
 use crate::plan::staging::{STAGING, Stem, drop_tables};
 use crate::problem::{Lost, problem, server_code};
 use crate::{cancel, retry};
 
-const QUERY_ID_IN_USE: u32 = 216;
-const TRIES: usize = 3;
+pub const TRIES: usize = 3;
+pub const STOP_OTHER_WRITERS: &str = "stop whatever else writes or deletes these rows, or hides them from this user, and run the same command again";
 
 /// One id for every run's publishing of a scope. The server runs no two statements under one id,
-/// so a retry, a repair and a dead run's last statement never overlap.
+/// so a retry, a repair and a dead run's last statement never overlap. A statement that queues a
+/// delete has its table's id instead.
 fn query_id(stem: &Stem) -> String {
     format!("clickferry-{}", stem.label("publish"))
 }
@@ -46,16 +47,12 @@ pub fn await_quiet(clickhouse: &Connection, stem: &Stem, target: &TableName) -> 
 }
 
 fn await_statement(clickhouse: &Connection, stem: &Stem) -> Result<()> {
-    let running = format!("{} WHERE query_id = {}", clickhouse.processes(), quote::text(&query_id(stem)));
+    let ids = quote::list([query_id(stem), mutations::query_id(stem)]);
+    let running = format!("{} WHERE query_id IN ({ids})", clickhouse.processes());
     while clickhouse.count(&running)? > 0 {
         cancel::sleep(Duration::from_millis(50))?;
     }
     Ok(())
-}
-
-fn await_delete(clickhouse: &Connection, stem: &Stem, target: &TableName) -> Result<()> {
-    let ours = format!("position(command, '{}') > 0 OR latest_fail_reason != ''", stem.label(MUTATION_MARK));
-    await_mutations(clickhouse, target, &ours, None)
 }
 
 pub struct Publisher<'a> {
@@ -95,13 +92,14 @@ impl<'a> Publisher<'a> {
 
     pub fn publish(&mut self) -> Result<()> {
         // Another round would undo a swap, or send the views every row once more.
-        let repeatable = !self.planned.step.swaps() && self.planned.target.views.is_empty();
+        let Publication { step, target, .. } = self.planned;
+        let repeatable = !step.swaps() && (step != Step::DeleteInsert || target.views.is_empty());
         let mut tries = if repeatable { TRIES } else { 1 };
         loop {
             tries -= 1;
             let (error, half_done) = match self.apply_and_count() {
                 Ok(None) => return Ok(()),
-                Ok(Some(found)) => (self.miscounted(found), true),
+                Ok(Some(mismatch)) => (mismatch, true),
                 Err(error) => {
                     let half_done = server_code(&error).is_some() && !self.left_untouched();
                     (error, half_done)
@@ -153,11 +151,12 @@ impl<'a> Publisher<'a> {
         }
         retry::when_lost(|| self.send(&rename))?;
         (self.staging, self.in_doubt) = (renamed, false);
-        await_delete(self.clickhouse, stem, &target.name)
+        // A delete has another id than the rename, so it may have passed its guard just before.
+        await_quiet(self.clickhouse, stem, &target.name)
     }
 
-    /// The scope's rows afterwards, if they are not staging's.
-    fn apply_and_count(&mut self) -> Result<Option<u64>> {
+    /// Gives what is wrong with the scope's rows afterwards, if they are not staging's.
+    fn apply_and_count(&mut self) -> Result<Option<anyhow::Error>> {
         retry::when_lost(|| {
             let again = self.in_doubt;
             if again {
@@ -174,7 +173,23 @@ impl<'a> Publisher<'a> {
             let Publication { stem, target, .. } = self.planned;
             hastened(self.clickhouse, target, || await_delete(self.clickhouse, stem, &target.name))?;
         }
-        miscount(self.clickhouse, &self.publication())
+        let (target, expected) = (&self.planned.target.name, number(self.planned.rows));
+        let mismatch = match miscount(self.clickhouse, &self.publication())? {
+            Some(found) => format!("has {} in the scope, not {expected}", rows(found)),
+            None if self.may_hide_old_rows()? => "may have merged the new rows with the old".into(),
+            None => return Ok(None),
+        };
+        Ok(Some(problem(format!("after publishing, {target} {mismatch}"), STOP_OTHER_WRITERS)))
+    }
+
+    /// Where the engine folds rows, old ones that a lost delete has left may not show in a count.
+    fn may_hide_old_rows(&self) -> Result<bool> {
+        let Publication { step, target, .. } = self.planned;
+        Ok(step == Step::DeleteAttach
+            && target.engine.folds()
+            && self.old_rows > 0
+            && mutations::may_be_lost(self.clickhouse, &target.name, &self.staging)?
+            && !holds_staged_rows(self.clickhouse, &self.publication())?)
     }
 
     fn apply(&mut self, again: bool) -> Result<()> {
@@ -184,7 +199,8 @@ impl<'a> Publisher<'a> {
             (Step::Rename | Step::Exchange, _) => self.send(&publication.swap()),
             (Step::ReplacePartition, Some(replace)) => self.send(&replace),
             (Step::ReplacePartition | Step::DeleteAttach, _) => {
-                self.send(&publication.delete_and_attach(&self.clickhouse.server))
+                let sql = publication.delete_and_attach(&self.clickhouse.server);
+                mutations::queue(publication.stem, || self.clickhouse.request(&sql))
             }
             // The views have the rows that arrived, and must not get them twice.
             (Step::DeleteInsert, _) if self.deleted && !publication.target.views.is_empty() => {
@@ -209,13 +225,5 @@ impl<'a> Publisher<'a> {
 
     fn send(&self, sql: &str) -> Result<()> {
         send(self.clickhouse.request(sql), self.planned.stem)
-    }
-
-    fn miscounted(&self, found: u64) -> anyhow::Error {
-        let (target, expected) = (&self.planned.target.name, number(self.planned.rows));
-        problem(
-            format!("after publishing, {target} has {} in the scope, not {expected}", rows(found)),
-            "stop whatever else writes or deletes these rows, or hides them from this user, and run the same command again",
-        )
     }
 }

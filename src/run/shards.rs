@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use anyhow::Result;
 
 use super::lock::Hold;
-use super::mutations::hastened;
-use super::publish::send;
+use super::mutations::{self, await_delete, hastened};
+use super::publish::{STOP_OTHER_WRITERS, TRIES, send};
 use super::session::Session;
-use crate::clickhouse::connection::{Connection, Request};
+use crate::clickhouse::connection::Connection;
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::{Shards, TableName, TargetColumn, TargetTable};
 use crate::clickhouse::types::TargetType;
@@ -52,48 +52,75 @@ impl ShardLinks {
         Ok(Self(links))
     }
 
-    /// Returns once the scope is empty.
+    /// Returns once the old rows are gone. A delete can be killed or lost, so a count must show it.
     pub fn delete(&self, clickhouse: &Connection, publication: &Publication) -> Result<()> {
-        let Publication { target, stem, scope, .. } = *publication;
+        let target = publication.target;
+        let count = || clickhouse.count(&format!("{} WHERE {}", target.name.sql(), publication.scope));
+        let before = count()?;
         // A replica may not have fetched every part yet, so its count proves nothing.
-        let may_lag = target.engine.is_replicated();
-        if !may_lag && clickhouse.count(&format!("{} WHERE {scope}", target.name.sql()))? == 0 {
+        if before == 0 && !target.engine.is_replicated() {
             return Ok(());
         }
-        let delete = |request: Request| match send(request.setting("mutations_sync", 2), stem) {
-            Err(error)
-                if server_code(&error) == Some(REPLICAS_INACTIVE.0)
-                    && error.to_string().contains(REPLICAS_INACTIVE.1) =>
-            {
-                Ok(())
+        let mut left = before;
+        for _ in 0..TRIES {
+            self.delete_once(clickhouse, publication)?;
+            left = count()?;
+            if left == 0 {
+                return Ok(());
             }
-            other => other,
-        };
+        }
+        // Fewer rows than before are a steady writer's new ones. The count after the insert reports them.
+        if left < before {
+            return Ok(());
+        }
+        let cause = format!("after {TRIES} deletes, {} still has {} in the scope", target.name, rows(left));
+        Err(problem(cause, STOP_OTHER_WRITERS))
+    }
+
+    fn delete_once(&self, clickhouse: &Connection, publication: &Publication) -> Result<()> {
+        let Publication { target, stem, .. } = *publication;
+        if !target.is_clustered() {
+            mutations::queue(stem, || clickhouse.request(publication.delete(None)))?;
+            return hastened(clickhouse, target, || await_delete(clickhouse, stem, &target.name));
+        }
+        // Keeper puts the mutations of a replicated table in order, as it does ON CLUSTER statements.
+        let in_order = |sql| clickhouse.request(sql).setting("mutations_sync", 2);
         if target.shards.is_none() {
-            return hastened(clickhouse, target, || delete(clickhouse.request(publication.delete(None))));
+            return despite_inactive_replicas(send(in_order(publication.delete(None)), stem));
         }
         // Shards cannot look at staging, so that is done here, and they look at a sign of life.
         let check_staging = || clickhouse.execute(&publication.guard());
         for shard in &self.0 {
             let alive = Hold::sign_of_life(shard, &stem.run)?;
             check_staging()?;
-            delete(shard.request(publication.delete(Some(&alive.id))))?;
+            let request = || shard.request(publication.delete(Some(&alive.id))).setting("mutations_sync", 2);
+            despite_inactive_replicas(match target.storage().is_replicated() {
+                true => send(request(), stem),
+                false => mutations::queue(stem, request),
+            })?;
         }
         if !self.0.is_empty() {
             return Ok(());
         }
         check_staging()?;
-        let on_cluster = clickhouse
-            .request(publication.delete(None))
+        let on_cluster = in_order(publication.delete(None))
             .setting("distributed_ddl_output_mode", "throw_only_active")
             .setting("distributed_ddl_task_timeout", 6 * 3600);
-        delete(on_cluster).map_err(|error| match server_code(&error) {
+        despite_inactive_replicas(send(on_cluster, stem)).map_err(|error| match server_code(&error) {
             Some(code) if NO_ON_CLUSTER.contains(&code) => error.context(Problem::new(
                 "this cluster takes no ON CLUSTER statement",
                 "list each shard's HTTP URL in shard_urls, under [clickhouse] in the config",
             )),
             _ => error,
         })
+    }
+}
+
+fn despite_inactive_replicas(deleted: Result<()>) -> Result<()> {
+    let (code, word) = REPLICAS_INACTIVE;
+    match deleted {
+        Err(error) if server_code(&error) == Some(code) && error.to_string().contains(word) => Ok(()),
+        other => other,
     }
 }
 

@@ -11,8 +11,8 @@ use crate::clickhouse::catalog::Catalog;
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::TableName;
 use crate::parallel::finish;
-use crate::plan::publish::MUTATION_MARK;
 use crate::row::Row;
+use crate::run::mutations;
 
 pub struct Survey {
     pub catalog: Catalog,
@@ -39,8 +39,9 @@ impl Survey {
             let mutating = scope.spawn(|| {
                 clickhouse.rows_if_allowed(&format!(
                     "SELECT DISTINCT table FROM system.mutations WHERE database = currentDatabase() AND table IN ({}) AND NOT is_done \
-                     AND (position(command, '{MUTATION_MARK}') = 0 OR latest_fail_reason != '')",
-                    quote::list(targets.iter().map(|target| &target.table))
+                     AND ({})",
+                    quote::list(targets.iter().map(|target| &target.table)),
+ mutations::foreign_or_failing()
                 ))
             });
             Ok(Self {

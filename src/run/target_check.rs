@@ -171,7 +171,17 @@ pub fn same_rows(clickhouse: &Connection, plan: &CopyPlan, a: &str, b: &str) -> 
         .iter()
         .filter(|column| column.target.is_stored())
         .map(|column| quote::name(&column.target.name));
-    let columns = filled.collect::<Vec<_>>().join(", ");
+    same_values(clickhouse, &filled.collect::<Vec<_>>().join(", "), a, b)
+}
+
+/// Whether the scope holds staging's rows and no others, value for value.
+pub fn holds_staged_rows(clickhouse: &Connection, publication: &Publication) -> Result<bool> {
+    let Publication { target, staging, scope, .. } = *publication;
+    let published = format!("{} WHERE {scope}", target.name.sql());
+    same_values(clickhouse, &target.carried_names(), &published, &staging.sql())
+}
+
+fn same_values(clickhouse: &Connection, columns: &str, a: &str, b: &str) -> Result<bool> {
     let sum = |rows: &str| {
         clickhouse.row(&format!("SELECT count(), sum(cityHash64(toString(tuple({columns})))) FROM {rows}"))
     };

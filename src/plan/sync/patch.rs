@@ -12,7 +12,7 @@ use crate::plan::cast::wire::Transport;
 use crate::plan::copy::{CopyPlan, Reading, Statement};
 use crate::plan::load::Load;
 use crate::plan::options::Route;
-use crate::plan::publish::{MUTATION_MARK, Publication, Step, waking_comment};
+use crate::plan::publish::{Publication, Step, waking_comment};
 use crate::plan::route::Choice;
 use crate::plan::staging::{STAGING, attach_commands, drop_tables};
 
@@ -208,10 +208,9 @@ fn takes_tombstones(plan: &CopyPlan) -> bool {
 /// The guard keeps a delete that arrives late from touching the rows of a later try.
 pub fn delete_lightly(publication: &Publication) -> String {
     format!(
-        "DELETE FROM {} WHERE {} AND ignore('{}') = 0 AND ({}) = 0",
+        "DELETE FROM {} WHERE {} AND ({}) = 0",
         publication.target.name.sql(),
-        publication.scope,
-        publication.stem.label(MUTATION_MARK),
+        publication.marked_scope(),
         publication.guard()
     )
 }

@@ -8,8 +8,8 @@ use crate::parallel;
 use crate::plan::publish::{Publication, Step};
 use crate::plan::sync::patch::{Method, Patch, add, delete_lightly};
 use crate::problem::server_code;
-use crate::run::mutations::{await_foreign_mutations, hastened};
-use crate::run::publish::{Publisher, await_quiet, send};
+use crate::run::mutations::{self, await_delete, await_foreign_mutations, hastened};
+use crate::run::publish::{Publisher, send};
 use crate::run::shards::ShardLinks;
 use crate::run::staging::{Piece, Stager};
 
@@ -17,7 +17,8 @@ use crate::run::staging::{Piece, Stager};
 const SUPPORT_IS_DISABLED: u32 = 344;
 const UNFINISHED: u32 = 341;
 const TIMEOUT_EXCEEDED: u32 = 159;
-/// A delete that lasts longer is watched instead: that wait says what it is for, and heeds a signal.
+/// A profile can force a delete to wait on the server. After so long it is watched instead: that wait
+/// says what it is for, and heeds a signal.
 const BLIND_WAIT_SECONDS: u64 = 5;
 
 impl Round<'_> {
@@ -57,15 +58,15 @@ impl Round<'_> {
 /// Whether the rows are gone. If not, the slower delete of a copy is left to try.
 fn try_lightly(clickhouse: &Connection, publication: &Publication) -> Result<bool> {
     let Publication { target, stem, scope, .. } = *publication;
-    let request = clickhouse.request(delete_lightly(publication)).stop_after(BLIND_WAIT_SECONDS);
-    let Err(error) = hastened(clickhouse, target, || send(request, stem)) else { return Ok(true) };
-    match server_code(&error) {
-        Some(ACCESS_DENIED | SUPPORT_IS_DISABLED) => Ok(false),
-        // The server goes on with it, also after another run's ATTACH has broken it off.
-        Some(UNFINISHED | TIMEOUT_EXCEEDED) => {
-            hastened(clickhouse, target, || await_quiet(clickhouse, stem, &target.name))?;
-            Ok(clickhouse.count(&format!("{} WHERE {scope}", target.name.sql()))? == 0)
+    let request = || clickhouse.request(delete_lightly(publication)).stop_after(BLIND_WAIT_SECONDS);
+    if let Err(error) = mutations::queue(stem, request) {
+        match server_code(&error) {
+            Some(ACCESS_DENIED | SUPPORT_IS_DISABLED) => return Ok(false),
+            // The server goes on with it, also after another run's ATTACH has broken it off.
+            Some(UNFINISHED | TIMEOUT_EXCEEDED) => {}
+            _ => return Err(error),
         }
-        _ => Err(error),
     }
+    hastened(clickhouse, target, || await_delete(clickhouse, stem, &target.name))?;
+    Ok(clickhouse.count(&format!("{} WHERE {scope}", target.name.sql()))? == 0)
 }

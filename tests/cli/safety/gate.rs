@@ -31,6 +31,8 @@ struct Shared {
 struct State {
     trap: Option<Trap>,
     held: Option<Arc<Link>>,
+    /// How many more deletes are to be made void.
+    deletes_to_void: usize,
     sent: Vec<String>,
     closed: bool,
 }
@@ -76,6 +78,12 @@ impl Gate {
     pub fn stop_later(&self, moment: Moment, text: &str, skip: usize) {
         let text = text.into();
         self.shared.state().trap = Some(Trap { moment, text, skip });
+    }
+
+    /// Makes the next deletes of the lowest tenant match no row. The server then reports them as done with every
+    /// row in place, as it does a delete that another mutation has overtaken.
+    pub fn void_deletes(&self, count: usize) {
+        self.shared.state().deletes_to_void = count;
     }
 
     /// Waits for the statement. False if the run ended without it.
@@ -156,7 +164,8 @@ impl Shared {
         Ok(())
     }
 
-    fn trip(&self, chunk: &[u8]) -> Option<Moment> {
+    fn trip(&self, chunk: &mut [u8]) -> Option<Moment> {
+        self.void_delete(chunk);
         // A statement with data travels in the URL.
         let text = percent_encoding::percent_decode(chunk).decode_utf8_lossy();
         let text = text.replace('+', " ");
@@ -169,6 +178,16 @@ impl Shared {
             return None;
         }
         state.trap.take().map(|trap| trap.moment)
+    }
+
+    fn void_delete(&self, chunk: &mut [u8]) {
+        const TENANT: &[u8] = b" WHERE `org_id` =";
+        let find = |text: &[u8]| chunk.windows(text.len()).position(|window| window == text);
+        let mut state = self.state();
+        if let Some(start) = find(b"DELETE ").and(find(TENANT)).filter(|_| state.deletes_to_void > 0) {
+            state.deletes_to_void -= 1;
+            chunk[start + TENANT.len() - 1] = b'<';
+        }
     }
 
     fn hold(&self, link: &Arc<Link>) {
@@ -186,10 +205,10 @@ impl Link {
     }
 }
 
-fn forward(mut from: &TcpStream, mut to: &TcpStream, inspect: impl Fn(&[u8])) {
+fn forward(mut from: &TcpStream, mut to: &TcpStream, inspect: impl Fn(&mut [u8])) {
     let mut buffer = vec![0; 64 * 1024];
     while let Ok(length @ 1..) = from.read(&mut buffer) {
-        inspect(&buffer[..length]);
+        inspect(&mut buffer[..length]);
         if to.write_all(&buffer[..length]).is_err() {
             break;
         }

@@ -3,6 +3,7 @@
 pub mod cluster;
 mod connections;
 mod crashes;
+mod deletes;
 mod faults;
 pub mod gate;
 mod grants;
