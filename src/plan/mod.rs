@@ -6,6 +6,7 @@ pub mod columns;
 pub mod copy;
 pub mod create;
 pub mod drift;
+pub mod folding;
 pub mod hazards;
 pub mod load;
 pub mod options;

@@ -9,6 +9,7 @@ mod diff;
 mod doctor;
 mod dry_run;
 mod find;
+mod folding;
 mod help;
 mod iceberg;
 mod init;
