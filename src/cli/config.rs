@@ -66,10 +66,11 @@ impl Config {
         let text = read_text(path)?;
         let config = toml::from_str(&text).map_err(|error| invalid(path, &text, &error))?;
         let config = Self { path: path.into(), ..config };
-        config.check_nesting().map(|()| config)
+        config.check_sql().map(|()| config)
     }
 
-    fn check_nesting(&self) -> Result<()> {
+    /// Refuses the keys that hold SQL if they are empty or absurdly nested.
+    fn check_sql(&self) -> Result<()> {
         for (table, options) in &self.tables {
             let of_table = [
                 ("where", &options.condition),
@@ -81,17 +82,16 @@ impl Config {
                 [("from", &column.from), ("type", &column.created_type)]
                     .map(|(key, sql)| (format!("columns.{name}.{key}"), sql))
             });
-            let mut keys = of_table.map(|(key, sql)| (key.to_owned(), sql)).into_iter().chain(of_columns);
-            if let Some((key, _)) =
-                keys.find(|(_, sql)| sql.as_deref().map_or(0, syntax::depth) > DEEPEST_NESTING)
-            {
-                return Err(problem(
-                    format!(
-                        "{}: the brackets of tables.{table}.{key} nest more than {DEEPEST_NESTING} deep",
-                        self.path.display()
+            for (key, sql) in of_table.map(|(key, sql)| (key.to_owned(), sql)).into_iter().chain(of_columns) {
+                let (fault, hint) = match sql {
+                    Some(sql) if sql.trim().is_empty() => ("is empty".into(), "leave that key out"),
+                    Some(sql) if syntax::depth(sql) > DEEPEST_NESTING => (
+                        format!("nests its brackets more than {DEEPEST_NESTING} deep"),
+                        "write it with fewer levels",
                     ),
-                    "write it with fewer levels",
-                ));
+                    _ => continue,
+                };
+                return Err(problem(format!("{}: tables.{table}.{key} {fault}", self.path.display()), hint));
             }
         }
         Ok(())

@@ -71,6 +71,7 @@ fn a_bad_config() {
         ("columns.revenu = { null_as = 0 }", &["revenu", "revenue"]),
         ("columns.visits = { lossy = 'wrap' }", &["wrap", "clamp"]),
         ("columns.email = { from = 'LOWER(emial)' }", &["emial"]),
+        ("where = ' '", &["tables.contacts.where is empty"]),
         ("where = 'deleted IS NULL'", &["deleted"]),
         ("where = '1) OR (1'", &["line 2", "brackets"]),
     ] {
