@@ -191,3 +191,15 @@ fn a_port_that_something_else_holds_is_not_trusted() {
     cli.run(&format!("status --clickhouse {}", pair.clickhouse_url())).ok().says("not started");
     assert!(!cli.path("started").exists());
 }
+
+#[test]
+fn a_longer_tunnel_timeout_waits_for_a_slow_tunnel() {
+    let pair = database();
+    let bastion = to_clickhouse(&pair);
+    let cli = behind(&pair, &bastion);
+    let config =
+        fs::read_to_string(cli.path("clickferry.toml")).unwrap().replace(r#"\"$@"#, r#"sleep 2; \"$@"#);
+    let cli = cli.config(&format!("{config}\ntunnel_timeout = '200ms'"));
+    cli.run("status").refused().says("tunnel_timeout in the config waits longer");
+    cli.config(&format!("{config}\ntunnel_timeout = '60s'")).run("status").ok();
+}

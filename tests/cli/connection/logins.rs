@@ -3,7 +3,7 @@
 use clickferry_sandbox::{Mysql, READER_PASSWORD};
 use mysql::prelude::Queryable;
 
-use super::orders_on;
+use super::{copies, orders_on};
 use crate::safety::orders::{COPY_TENANT, Orders, TENANT};
 use crate::support::{CLOSED_PORT, Cli, MYSQL_URL, Outcome, ROUTES};
 
@@ -16,13 +16,6 @@ fn create(mysql: &Mysql, user: &str, method: &str, rest: &str) {
         "CREATE USER {user} IDENTIFIED {method} BY '{READER_PASSWORD}' {rest};
          GRANT SELECT, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {user}"
     ));
-}
-
-fn copies(orders: &Orders, cli: &Cli) {
-    orders.change_source();
-    orders.refreshes(TENANT, || {
-        cli.run(COPY_TENANT).ok();
-    });
 }
 
 /// The ALTER USER of a hint, with its blanks filled in.

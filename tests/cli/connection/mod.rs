@@ -1,5 +1,6 @@
 //! Reaching MySQL: which server, as whom, how securely, and with which inherited settings.
 
+mod hints;
 mod inherited;
 mod logins;
 mod one_server;
@@ -13,11 +14,20 @@ use std::thread;
 
 use clickferry_sandbox::{Mysql, Pair, Sandbox};
 
-use crate::safety::orders::{Orders, SHARED_PARTS};
-use crate::support::Outcome;
+use crate::safety::orders::{COPY_TENANT, Orders, SHARED_PARTS, TENANT};
+use crate::support::{Cli, Outcome};
 
 fn orders_on(mysql: &Mysql) -> Orders {
     Orders::with_target(Pair::new(mysql, &Sandbox::shared().clickhouse), SHARED_PARTS)
+}
+
+/// The command line must bring a change of the tenant's rows to ClickHouse.
+#[track_caller]
+fn copies(orders: &Orders, cli: &Cli) {
+    orders.change_source();
+    orders.refreshes(TENANT, || {
+        cli.run(COPY_TENANT).ok();
+    });
 }
 
 /// The first statement that a refusal's hint sets between backticks.

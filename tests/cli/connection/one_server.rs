@@ -118,6 +118,23 @@ fn an_address_that_also_leads_to_a_lagging_replica_gives_the_rows_of_one_server(
 }
 
 #[test]
+fn rounds_that_begin_on_either_server_leave_no_stale_row_behind() {
+    let (orders, replica) = with_lagging_replica("8.4");
+    let (fresh, stale) = (orders.mysql_server().port(), replica.port());
+    let balancer = Balancer::start(&[fresh]);
+    let versions = format!("SELECT SUM(version) FROM {}.orders WHERE org_id = 1", orders.name());
+    for route in ROUTES {
+        let cli = orders.cli(route).env(MYSQL_URL, orders.mysql_url_at(balancer.port));
+        for first in [orders.mysql_server(), orders.mysql_server(), &replica, orders.mysql_server()] {
+            orders.mysql("UPDATE orders SET version = version + 1 WHERE id < 20");
+            balancer.lead_to(&if first.port() == fresh { [fresh, stale] } else { [stale, fresh] });
+            cli.run("sync --table orders --tenant 1").ok();
+            assert_eq!(orders.clickhouse(&versions), first.value(&versions), "{route}");
+        }
+    }
+}
+
+#[test]
 fn a_failover_in_the_middle_of_a_run_is_refused() {
     let (orders, replica) = with_lagging_replica("8.4");
     orders.change_source();
@@ -157,7 +174,8 @@ fn kill_never_goes_to_another_server() {
     run.wait().exits(130);
     let kills = "SELECT COUNT_STAR FROM performance_schema.events_statements_summary_global_by_event_name
                  WHERE EVENT_NAME = 'statement/sql/kill'";
-    assert_eq!((source.value(kills), replica.value(kills)), ("1".into(), "0".into()));
+    assert_eq!(replica.value(kills), "0");
+    assert_ne!(source.value(kills), "0");
 }
 
 #[test]

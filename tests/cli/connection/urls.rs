@@ -4,17 +4,10 @@ use std::fs;
 
 use clickferry_sandbox::{Mysql, READER_PASSWORD};
 
-use super::orders_on;
-use crate::safety::orders::{COPY_TENANT, Orders, TENANT};
+use super::{copies, orders_on};
+use crate::safety::orders::{COPY_TENANT, Orders};
 use crate::safety::tls::Identity;
-use crate::support::{CLICKHOUSE_URL, Cli, MYSQL_URL};
-
-fn copies(orders: &Orders, cli: &Cli) {
-    orders.change_source();
-    orders.refreshes(TENANT, || {
-        cli.run(COPY_TENANT).ok();
-    });
-}
+use crate::support::{CLICKHOUSE_URL, CLOSED_PORT, Cli, MYSQL_URL};
 
 #[test]
 fn the_urls_of_other_tools_are_read_as_meant() {
@@ -164,4 +157,15 @@ fn a_server_without_tls_is_refused_where_tls_is_required() {
         cli("REQUIRED").run(COPY_TENANT).refused().says("no TLS").says("ssl-mode=PREFERRED");
     });
     copies(&orders, &cli("PREFERRED"));
+}
+
+#[test]
+fn the_database_may_be_in_any_letter_case_where_mysql_allows_that() {
+    let orders = orders_on(&Mysql::builder().version("mariadb").arg("--lower-case-table-names=1").start());
+    let shouted = |url: String| url.replace(orders.name(), &orders.name().to_uppercase());
+    let one_tunnel = Cli::one_tunnel(&orders).env(MYSQL_URL, shouted(orders.mysql_url_at(CLOSED_PORT)));
+    for cli in [Cli::new(&orders).env(MYSQL_URL, shouted(orders.mysql_url())), one_tunnel] {
+        copies(&orders, &cli);
+        cli.run(COPY_TENANT).ok().says(&format!("{} (MySQL)", orders.name()));
+    }
 }
