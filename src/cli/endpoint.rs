@@ -37,6 +37,9 @@ impl Parsed {
     }
 }
 
+/// Our own scheme and the port, from the URL's scheme, its port and what its options ask of TLS.
+type ChooseProtocol = fn(&str, Option<u16>, Option<Tls>) -> Result<(&'static str, u16)>;
+
 pub struct Kind {
     pub server: &'static str,
     /// Without any `jdbc:` before them, or a driver's name after a `+`.
@@ -44,8 +47,7 @@ pub struct Kind {
     pub example: &'static str,
     pub url_variable: &'static str,
     pub password_variable: &'static str,
-    /// Our own scheme and the port, from the URL's scheme, its port and what its options ask of TLS.
-    protocol: fn(&str, Option<u16>, Option<Tls>) -> Result<(&'static str, u16)>,
+    protocol: ChooseProtocol,
 }
 
 pub const MYSQL: Kind = Kind {
