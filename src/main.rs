@@ -14,6 +14,7 @@ mod retry;
 mod row;
 mod run;
 mod secret;
+mod stored;
 mod version;
 
 use std::ops::ControlFlow;

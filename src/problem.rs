@@ -87,3 +87,15 @@ pub fn nearest_hint<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) ->
         Some(best) => format!("the nearest of {} is `{best}`", known.len()),
     }
 }
+
+/// Whether two names are a slip of the hand apart. Numbered names, such as `line1` and `line2`, are not.
+pub fn is_near(a: &str, b: &str) -> bool {
+    let [a, b] = [a, b].map(str::to_lowercase);
+    let letters = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "");
+    let slips = match a.len().max(b.len()) {
+        ..3 => 0,
+        3..8 => 1,
+        _ => 2,
+    };
+    a == b || (letters(&a) != letters(&b) && strsim::damerau_levenshtein(&a, &b) <= slips)
+}

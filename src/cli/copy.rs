@@ -59,7 +59,10 @@ pub fn job(global: &Global, config: &Config, flags: &CopyFlags) -> Result<CopyJo
         route: global.route.asked(),
         allowed: Allowed {
             shrink: overrides.allow_shrink,
-            replace: overrides.replace,
+            foreign_rows: overrides.replace_foreign_rows || overrides.replace,
+            other_source: overrides.replace_source || overrides.replace,
+            erased_values: overrides.replace_values || overrides.replace,
+            unmask: overrides.allow_unmask,
             create: overrides.create,
             views: overrides.views,
             recreate: flags.shape.recreate,

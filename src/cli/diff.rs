@@ -6,6 +6,7 @@ use toml_edit::{Array, DocumentMut, Item, Table};
 use super::args::{DiffFlags, Global};
 use super::config::{Config, read_text};
 use super::{Exit, settings};
+use crate::mysql::schema::same_name;
 use crate::plan::create::Probed;
 use crate::plan::drift::{self, Drift};
 use crate::plan::options::Allowed;
@@ -26,7 +27,7 @@ pub fn run(global: &Global, config: &Config, flags: &DiffFlags) -> Result<Exit> 
         tables.push((plan, drift));
     }
     if flags.accept {
-        accept(config, &mut tables)?;
+        accept(config, session.reader.server.ignores_case, &mut tables)?;
     }
     report::diff::print(global.format, &tables);
     let has_drift = tables.iter().flat_map(|(_, drift)| drift).any(|drift| !drift.accepted);
@@ -34,7 +35,7 @@ pub fn run(global: &Global, config: &Config, flags: &DiffFlags) -> Result<Exit> 
 }
 
 /// Rewrites each table's `accepted` list, and keeps the rest of the file as it is.
-fn accept(config: &Config, tables: &mut [(TablePlan, Vec<Drift>)]) -> Result<()> {
+fn accept(config: &Config, ignores_case: bool, tables: &mut [(TablePlan, Vec<Drift>)]) -> Result<()> {
     let path = &config.path;
     let text = if path.exists() { read_text(path)? } else { String::new() };
     let mut document: DocumentMut = text.parse()?;
@@ -49,11 +50,14 @@ fn accept(config: &Config, tables: &mut [(TablePlan, Vec<Drift>)]) -> Result<()>
         list.set_trailing("\n");
         let mut implicit = Table::new();
         implicit.set_implicit(true);
+        // A server that ignores letter case has taken the section for this table's, however it is spelled.
+        let is_its_own = |name: &&String| ignores_case && same_name(name, &plan.source().name);
+        let section = config.tables.keys().find(is_its_own).unwrap_or(&plan.source().name).clone();
         let sections = document.entry("tables").or_insert(Item::Table(implicit));
         let section = sections
             .as_table_like_mut()
             .context("`tables` is no table")?
-            .entry(&plan.source().name)
+            .entry(&section)
             .or_insert(toml_edit::table());
         let section = section.as_table_like_mut().context("a table's section is no table")?;
         if drift.is_empty() {

@@ -11,7 +11,8 @@ use super::{quote, syntax};
 use crate::parallel;
 use crate::row::Row;
 
-/// Every table with one of the asked names, in any database. Columns are read for ours alone.
+/// Every table with one of the asked names, in any database. Columns are read for ours, and for those
+/// whose name ours lacks.
 pub struct Catalog {
     tables: BTreeMap<TableName, TargetTable>,
 }
@@ -23,20 +24,22 @@ impl Catalog {
 
     /// With the columns of another database's tables.
     pub fn read_in(clickhouse: &Connection, database: &str, names: &[String]) -> Result<Self> {
-        let (tables, columns) = parallel::both(
-            || tables(clickhouse, names),
-            || {
-                clickhouse.rows(&format!(
-                    "SELECT table, name, type, default_kind, default_expression, comment FROM system.columns \
-                     WHERE database = {} AND table IN ({}) ORDER BY table, position",
-                    quote::text(database),
-                    quote::list(names)
-                ))
-            },
-        );
-        let mut tables = tables?;
-        for row in columns? {
-            if let Some(table) = tables.get_mut(&TableName::new(database, row.text(0))) {
+        let here = format!("database = {}", quote::text(database));
+        let (tables, columns) =
+            parallel::both(|| tables(clickhouse, names), || columns(clickhouse, &here, names));
+        let (mut tables, mut columns) = (tables?, columns?);
+        let is_missing = |name: &&String| !tables.contains_key(&TableName::new(database, *name));
+        let elsewhere: Vec<String> =
+            tables.keys().map(|name| &name.table).filter(is_missing).cloned().collect();
+        if !elsewhere.is_empty() {
+            columns.extend(self::columns(
+                clickhouse,
+                &format!("NOT {here} AND {IN_LOCAL_DATABASE}"),
+                &elsewhere,
+            )?);
+        }
+        for row in columns {
+            if let Some(table) = tables.get_mut(&TableName::new(row.text(6), row.text(0))) {
                 table.columns.push(column(&row));
             }
         }
@@ -69,11 +72,19 @@ pub const IN_LOCAL_DATABASE: &str = "database IN (SELECT name FROM system.databa
 fn tables(clickhouse: &Connection, names: &[String]) -> Result<BTreeMap<TableName, TargetTable>> {
     let rows = clickhouse.rows(&format!(
         "SELECT database, name, if(engine_full = '', engine, engine_full), comment, create_table_query, total_rows, \
-         total_bytes, toJSONString(arrayZip(dependencies_database, dependencies_table)) FROM system.tables \
-         WHERE name IN ({}) AND {IN_LOCAL_DATABASE}",
+         total_bytes, toJSONString(arrayZip(dependencies_database, dependencies_table)), toString(uuid) \
+         FROM system.tables WHERE name IN ({}) AND {IN_LOCAL_DATABASE}",
         quote::list(names)
     ))?;
     rows.iter().map(|row| table(row).map(|table| (table.name.clone(), table))).collect()
+}
+
+fn columns(clickhouse: &Connection, databases: &str, names: &[String]) -> Result<Vec<Row>> {
+    clickhouse.rows(&format!(
+        "SELECT table, name, type, default_kind, default_expression, comment, database FROM system.columns \
+         WHERE {databases} AND table IN ({}) ORDER BY table, position",
+        quote::list(names)
+    ))
 }
 
 fn table(row: &Row) -> Result<TargetTable> {
@@ -90,6 +101,7 @@ fn table(row: &Row) -> Result<TargetTable> {
     };
     Ok(TargetTable {
         name,
+        uuid: row.text(8),
         engine,
         comment: row.text(3),
         columns: Vec::new(),

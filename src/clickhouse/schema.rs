@@ -215,6 +215,8 @@ pub struct Shards {
 #[derive(Debug, Clone)]
 pub struct TargetTable {
     pub name: TableName,
+    /// Empty for a table that is yet to be created.
+    pub uuid: String,
     pub engine: Engine,
     pub comment: String,
     pub columns: Vec<TargetColumn>,

@@ -8,7 +8,7 @@ use mysql::prelude::Queryable;
 
 use super::direct::classify;
 use super::reader::{Link, Reader, Scan};
-use super::schema::{SourceColumn, SourceTable};
+use super::schema::{Declaration, SourceColumn, SourceTable};
 use super::select::{Condition, Select};
 use super::types::{Kind, SourceType};
 use super::{indexes, quote};
@@ -28,7 +28,7 @@ pub fn databases(reader: &Reader) -> Result<Vec<String>> {
 
 /// The named tables and views of the reader's database, or all of them.
 pub fn tables(reader: &Reader, names: Option<&[String]>) -> Result<Vec<SourceTable>> {
-    let condition = naming(reader, names);
+    let condition = naming(&reader.database, names);
     let [tables, columns, index_parts] = <[_; 3]>::try_from(reader.scan_all(&[
         information(
             "TABLES",
@@ -60,14 +60,48 @@ pub fn tables(reader: &Reader, names: Option<&[String]>) -> Result<Vec<SourceTab
 
 /// The columns that a table has now.
 pub fn columns(reader: &Reader, table: &SourceTable) -> Result<Vec<SourceColumn>> {
-    let scan = column_scan(&naming(reader, Some(std::slice::from_ref(&table.name))));
+    let scan = column_scan(&naming(&reader.database, Some(std::slice::from_ref(&table.name))));
     let rows = in_order(reader.scan_all(&[scan])?.concat());
     let own = rows.iter().filter(|row| row.text(0) == table.name);
     Ok(own.map(|row| column(row, table.is_view)).collect())
 }
 
-fn naming(reader: &Reader, names: Option<&[String]>) -> Condition {
-    let database = Condition::one_of("TABLE_SCHEMA", &[&reader.database]);
+/// The names of the database's tables and views.
+pub fn table_names(reader: &Reader) -> Result<Vec<String>> {
+    let rows = reader.scan_all(&[information("TABLES", &["TABLE_NAME"], &naming(&reader.database, None))])?;
+    Ok(rows.concat().iter().map(|row| row.text(0)).collect())
+}
+
+/// The columns that a foreign key can change when its parent changes. Where the catalog hides a
+/// key's rules, as MariaDB's does from a user who may only SELECT, its columns are among them.
+pub fn cascaded_columns(reader: &Reader, table: &SourceTable) -> Result<Vec<String>> {
+    let name = std::slice::from_ref(&table.name);
+    let constraints = Condition::one_of("CONSTRAINT_SCHEMA", &[&reader.database]);
+    let found = reader.scan_all(&[
+        information(
+            "KEY_COLUMN_USAGE",
+            &["CONSTRAINT_NAME", "COLUMN_NAME", "REFERENCED_TABLE_NAME"],
+            &naming(&reader.database, Some(name)),
+        ),
+        information(
+            "REFERENTIAL_CONSTRAINTS",
+            &["CONSTRAINT_NAME", "UPDATE_RULE", "DELETE_RULE"],
+            &constraints.and(&Condition::one_of("TABLE_NAME", name)),
+        ),
+    ])?;
+    let keeps_values = |rules: &Row| {
+        matches!(rules.get(1), Some("RESTRICT" | "NO ACTION")) && !rules.text(2).starts_with("SET")
+    };
+    let may_change = |column: &&Row| {
+        column.get(2).is_some()
+            && !found[1].iter().any(|rules| rules.get(0) == column.get(0) && keeps_values(rules))
+    };
+    Ok(found[0].iter().filter(may_change).map(|column| column.text(1)).collect())
+}
+
+/// The catalog's rows of the named tables, or of all.
+pub(super) fn naming(database: &str, names: Option<&[String]>) -> Condition {
+    let database = Condition::one_of("TABLE_SCHEMA", &[database]);
     names.map_or_else(|| database.clone(), |names| database.and(&Condition::one_of("TABLE_NAME", names)))
 }
 
@@ -80,6 +114,8 @@ fn column_scan(condition: &Condition) -> Scan {
         "CHARACTER_SET_NAME",
         "IS_NULLABLE",
         "COLUMN_COMMENT",
+        "COLUMN_DEFAULT",
+        "EXTRA",
     ];
     information("COLUMNS", columns, condition)
 }
@@ -113,6 +149,12 @@ fn column(row: &Row, computed: bool) -> SourceColumn {
         kind: SourceType { computed, ..SourceType::parse(&row.text(3), row.get(4)) },
         nullable: row.get(5) == Some("YES"),
         comment: row.text(6),
+        declared: Declaration {
+            position: row.optional::<usize>(1).unwrap_or(0).saturating_sub(1),
+            // MariaDB prints a literal with its quotes.
+            default: row.get(7).map(|default| default.trim_matches('\'').into()),
+            is_virtual: row.text(8).contains("VIRTUAL"),
+        },
     }
 }
 

@@ -11,6 +11,17 @@ pub struct SourceColumn {
     pub kind: SourceType,
     pub nullable: bool,
     pub comment: String,
+    pub declared: Declaration,
+}
+
+/// What only a table's own column has, and an expression lacks.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Declaration {
+    /// From 0, among all of the table's columns: also those that this user may not see.
+    pub position: usize,
+    pub default: Option<String>,
+    /// Whether MySQL computes it from other columns at each read.
+    pub is_virtual: bool,
 }
 
 impl SourceColumn {

@@ -114,10 +114,18 @@ impl ColumnPlan {
         self.lossy.is_none() && self.substitutes().all(|substitute| substitute.label().is_none())
     }
 
-    /// Whether a row with another value, or none, can arrive holding this one.
+    /// Whether `lossy` lets a value arrive as another, and not only as NULL.
+    pub fn alters_values(&self) -> bool {
+        matches!(self.lossy, Some(Lossy::Round | Lossy::Clamp))
+            || self.on_misfit.as_ref().is_some_and(|substitute| substitute.label().is_some())
+    }
+
+    /// Whether the config lets a row with another value, or none, arrive holding this one.
     pub fn may_turn_others_into(&self, value: &str) -> bool {
         let is_value = |substitute: &Substitute| matches!(substitute, Substitute::Constant { text, .. } if text == value);
-        matches!(self.lossy, Some(Lossy::Round | Lossy::Clamp)) || self.substitutes().any(is_value)
+        matches!(self.lossy, Some(Lossy::Round | Lossy::Clamp))
+            || matches!(self.on_misfit, Some(Substitute::Default(_)))
+            || self.substitutes().any(is_value)
     }
 
     /// Everything that can take the place of a value.

@@ -211,6 +211,10 @@ impl CopyPlan {
                 notes.push(format!("{} gets a new {default}", column.name));
             }
         }
+        for (expression, meant) in table.inspected.near_misses() {
+            notes
+                .push(format!("columns.{} is a column of its own, beside `{}`", expression.name, meant.name));
+        }
         if !ttl::expiries(table.target.storage()).is_empty() {
             notes.push("rows past the table's TTL are copied, and then expire".into());
         }

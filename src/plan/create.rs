@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use chrono::NaiveDate;
+
 use super::options::TableOptions;
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::{
@@ -22,6 +24,31 @@ pub struct Needs {
     pub far_dates: bool,
     /// A value that only text holds: a date that ClickHouse's calendar lacks, or a NULL vector.
     pub text: bool,
+}
+
+impl Needs {
+    /// Any later row may take the column's default. `days` are the first and last that ClickHouse knows.
+    fn of_default(column: &SourceColumn, days: (u32, u32)) -> Self {
+        let is_literal = |default: &&str| default.starts_with(|c: char| c.is_ascii_digit());
+        let default = column.declared.default.as_deref().filter(|_| column.kind.is_calendar());
+        let Some(default) = default.filter(is_literal) else { return Self::default() };
+        let day = default.get(..10).and_then(|day| day.parse::<NaiveDate>().ok());
+        match day.and_then(|day| day.format("%Y%m%d").to_string().parse::<u32>().ok()) {
+            _ if !default.contains(|c| ('1'..='9').contains(&c)) => Self { null: true, ..Self::default() },
+            Some(day) if (days.0..=days.1).contains(&day) => {
+                Self { far_dates: !(19000101..=22991231).contains(&day), ..Self::default() }
+            }
+            _ => Self { text: true, ..Self::default() },
+        }
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            null: self.null || other.null,
+            far_dates: self.far_dates || other.far_dates,
+            text: self.text || other.text,
+        }
+    }
 }
 
 /// By the name of the source column.
@@ -67,13 +94,16 @@ pub fn needs_probe(column: &SourceColumn, options: &TableOptions) -> bool {
     !chosen && (column.kind.is_calendar() || (column.kind.kind == Kind::Vector && column.nullable))
 }
 
+/// `days` are the first and last that the server knows, as `YYYYMMDD`.
 pub fn column(
     source: &SourceColumn,
     options: &TableOptions,
     probed: &Probed,
+    days: (u32, u32),
 ) -> Result<TargetColumn, Problem> {
     let options = options.column(&source.name);
-    let mut needs = probed.get(&source.name).copied().unwrap_or_default();
+    let mut needs =
+        probed.get(&source.name).copied().unwrap_or_default().and(Needs::of_default(source, days));
     // With a null_as, no NULL arrives.
     let substituted = options.is_some_and(|options| options.null_as.is_some());
     needs.null &= !substituted;
@@ -143,6 +173,7 @@ pub fn table(
     }
     Ok(TargetTable {
         name: name.clone(),
+        uuid: String::new(),
         engine,
         comment: source.comment.clone(),
         columns,

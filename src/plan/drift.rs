@@ -80,7 +80,9 @@ pub fn find(plan: &TablePlan) -> Vec<Drift> {
     for source in &plan.left_behind {
         let message = format!("only in MySQL ({})", source.kind);
         found.push(Drift {
-            fix: create::column(source, options, &Probed::new()).ok().map(|column| add(table, &column)),
+            fix: create::column(source, options, &Probed::new(), plan.days)
+                .ok()
+                .map(|column| add(table, &column)),
             ..Drift::new(plan, Some(&source.name), DriftKind::OnlyInMysql, message)
         });
     }
@@ -90,7 +92,7 @@ pub fn find(plan: &TablePlan) -> Vec<Drift> {
         let drop = format!("ALTER TABLE {} DROP COLUMN {}", table.sql(), quote::name(&target.name));
         found.push(Drift {
             fix: Some(drop).filter(|_| !is_in_key(&plan.target, target)),
-            advice: Some("to keep the column and its values, give it a DEFAULT or add it to `ignore`"),
+            advice: Some("that erases its values, as the next refresh would; if MySQL has renamed it, fill it with `from` in the config; `diff --accept` lets it stay"),
             ..Drift::new(plan, Some(&target.name), DriftKind::OnlyInClickhouse, message)
         });
     }

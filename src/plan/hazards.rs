@@ -1,18 +1,26 @@
 //! The refusals: ways in which a copy would lose something, each with the way past it.
 
+use std::collections::BTreeSet;
+
 use indicatif::HumanBytes;
 
+use super::create::might_create;
 use super::options::Allowed;
+use super::rules::Rules;
 use super::table::TablePlan;
 use super::tenant::Scope;
 use crate::clickhouse::schema::{Filling, TargetColumn};
 use crate::clickhouse::{quote, syntax};
 use crate::console::{number, rows};
+use crate::mysql::schema::SourceColumn;
 use crate::problem::Problem;
 
 /// Functions whose value differs from one insert to the next.
 const VOLATILE: [&str; 10] =
     ["now", "today", "yesterday", "rand", "generate", "current", "utc", "hostname", "queryid", "rownumber"];
+
+/// A scope may lose so many rows without a refusal, however few are left.
+const SMALL_LOSS: u64 = 50;
 
 /// What the servers hold for one scope before the copy.
 #[derive(Debug, Clone, Default)]
@@ -21,10 +29,16 @@ pub struct Facts {
     pub old_rows: u64,
     /// Of the whole table's rows, the most that our earlier runs left there.
     pub own_rows: u64,
-    /// Source databases from which we copied rows that are still in the scope.
-    pub origins: Vec<String>,
-    /// ClickHouse-only columns in which some row of the scope holds a written value.
-    pub written_columns: Vec<String>,
+    /// The rows whose removal the binlog accounts for.
+    pub logged_removals: u64,
+    /// The other sources from which we copied rows that are still in the scope.
+    pub origins: Vec<Origin>,
+    /// The rules of the copies that this one follows.
+    pub earlier_rules: Vec<Rules>,
+    /// Columns that MySQL does not fill, each with how many rows of the scope hold a value in it.
+    pub written_columns: Vec<(String, u64)>,
+    /// How a copy of the whole table has put rows of no tenant, or of another, under this one.
+    pub strangers: Option<Strangers>,
     pub other_spellings: Vec<String>,
     /// Whether a policy guards the target that would not guard a table in the work database.
     pub escapes_row_policy: bool,
@@ -36,6 +50,23 @@ pub struct Facts {
     pub highest_version: u64,
     /// Whether this run finished a first load that an earlier one began, firing the views.
     pub finished_first_load: bool,
+}
+
+/// A source other than this run's, and the rows that came from it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Origin {
+    pub server: String,
+    pub database: String,
+    pub table: String,
+    /// ClickHouse conditions, any of which finds such a row.
+    pub scopes: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Strangers {
+    /// So many rows have no tenant in MySQL.
+    Nulls(u64),
+    Lossy,
 }
 
 pub fn is_volatile(default: &str) -> bool {
@@ -51,7 +82,7 @@ pub fn is_constant(plan: &TablePlan, default: &str) -> bool {
 }
 
 /// The columns whose written values a refresh would reset, each with the condition for "written".
-pub fn resettable(plan: &TablePlan) -> Vec<(&TargetColumn, String)> {
+pub fn resettable<'p>(plan: &'p TablePlan, earlier: &[Rules]) -> Vec<(&'p TargetColumn, String)> {
     let is_filled =
         |column: &TargetColumn| plan.columns.iter().any(|filled| filled.target.name == column.name);
     let existing = plan.inspected.existing.iter().flat_map(|table| &table.columns);
@@ -60,6 +91,10 @@ pub fn resettable(plan: &TablePlan) -> Vec<(&TargetColumn, String)> {
         let untouched = match &column.filling {
             Filling::Plain => format!("defaultValueOfTypeName({kind})"),
             Filling::Default(default) if is_constant(plan, default) => format!("CAST({default}, {kind})"),
+            // What a source has filled is no DEFAULT, whatever that is by now.
+            Filling::Default(_) if earlier.iter().any(|rules| rules.fills(&column.name)) => {
+                return Some("1".into());
+            }
             _ => return None,
         };
         Some(format!("toString(tuple({})) != toString(tuple({untouched}))", quote::name(&column.name)))
@@ -76,8 +111,10 @@ pub fn check(plan: &TablePlan, scope: &Scope, facts: &Facts, allowed: &Allowed) 
     elsewhere(plan, allowed)?;
     row_policy(plan, facts)?;
     hidden_rows(plan, scope, facts)?;
+    unmasked(plan, facts, allowed)?;
+    strangers(plan, scope, facts)?;
     foreign_rows(plan, scope, facts.old_rows, facts.own_rows, allowed)?;
-    other_origin(plan, facts, allowed)?;
+    other_database(plan, facts, allowed)?;
     written_values(plan, facts, allowed)?;
     if !facts.finished_first_load {
         views(plan, facts, allowed)?;
@@ -143,41 +180,147 @@ pub fn foreign_rows(
     allowed: &Allowed,
 ) -> Result<(), Problem> {
     refuse_if(
-        scope.tenant.is_none() && old_rows > own_rows && !allowed.replace,
+        scope.tenant.is_none() && old_rows > own_rows && !allowed.foreign_rows,
         format!(
             "{} holds {}, and earlier copies left {} there",
             plan.target.name,
             rows(old_rows),
             number(own_rows)
         ),
-        "pass --replace to replace them all, or --tenant to replace one tenant's",
+        "pass --replace-foreign-rows to replace them all, or --tenant to replace one tenant's",
     )
 }
 
-fn other_origin(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), Problem> {
-    let database = &plan.source().database;
-    let other = facts.origins.iter().find(|origin| *origin != database);
+/// A run that does not know of a mask must not undo it.
+fn unmasked(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), Problem> {
+    let exposed: BTreeSet<&str> =
+        facts.earlier_rules.iter().flat_map(|rules| rules.exposed_by(plan)).collect();
     refuse_if(
-        other.is_some() && facts.old_rows > 0 && !allowed.replace,
+        !exposed.is_empty() && !allowed.unmask,
+        format!(
+            "an earlier copy of {} masked or ignored `{}`, and this run's config does not do so in the same way",
+            plan.source().name,
+            Vec::from_iter(exposed).join("`, `")
+        ),
+        "run it with that copy's config (--config PATH); or, if the change is meant, pass --allow-unmask once",
+    )
+}
+
+fn strangers(plan: &TablePlan, scope: &Scope, facts: &Facts) -> Result<(), Problem> {
+    let (Some(tenant), Some(strangers)) = (&scope.tenant, facts.strangers) else { return Ok(()) };
+    let (table, column) = (&plan.source().name, &tenant.column.name);
+    let (those, way_out) = match strangers {
+        Strangers::Nulls(count) => {
+            (format!("the {} whose {column} is NULL", rows(count)), "; or give those rows a tenant in MySQL")
+        }
+        Strangers::Lossy => (format!("any row whose {column} did not fit"), ""),
+    };
+    Err(Problem::new(
+        format!(
+            "a copy of the whole of {table} may have stored {those} under tenant '{}', whose refresh would delete them",
+            tenant.value
+        ),
+        format!("copy the whole table, without --tenant{way_out}"),
+    ))
+}
+
+/// A server or table of another name may hold the same data, which only the rows can tell.
+fn other_database(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), Problem> {
+    let database = &plan.source().database;
+    let other = facts.origins.iter().find(|origin| origin.database != *database);
+    refuse_if(
+        other.is_some() && facts.old_rows > 0 && !allowed.other_source,
         format!(
             "these rows of {} were copied from the source `{}`, not `{database}`",
             plan.target.name,
-            other.map_or("", String::as_str)
+            other.map_or("", |origin| &origin.database)
         ),
-        "check the source's URL, or pass --replace",
+        OTHER_SOURCE_HINT,
+    )
+}
+
+const OTHER_SOURCE_HINT: &str = "check the source's URL; or pass --replace-source to replace those rows";
+
+/// How the rows from an [`Origin`] compare with the new ones.
+#[derive(Debug, Clone, Copy)]
+pub struct Overlap {
+    pub old: u64,
+    /// Those whose key is among the new rows, and those that are there in every column.
+    pub same_key: u64,
+    pub unchanged: u64,
+}
+
+/// Another replica has most rows as they were. Another shard has other keys, or other rows under them.
+pub fn other_data(plan: &TablePlan, origin: &Origin, overlap: Overlap) -> Result<(), Problem> {
+    let Overlap { old, same_key, unchanged } = overlap;
+    refuse_if(
+        unchanged * 2 < old || old - same_key > (old / 4).max(u64::from(old > 2)),
+        format!(
+            "{} was copied from {}.{} on {}, and this source has other data: only {} of those {} are in it unchanged",
+            plan.target.name,
+            origin.database,
+            origin.table,
+            origin.server,
+            number(unchanged),
+            rows(old)
+        ),
+        OTHER_SOURCE_HINT,
     )
 }
 
 fn written_values(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), Problem> {
-    refuse_if(
-        !facts.written_columns.is_empty() && !allowed.replace && !allowed.recreate,
+    let Some((name, _)) =
+        facts.written_columns.first().filter(|_| !allowed.erased_values && !allowed.recreate)
+    else {
+        return Ok(());
+    };
+    let system = plan.source().system();
+    let was = |filled: fn(&Rules) -> &Vec<String>, name: &String| {
+        facts.earlier_rules.iter().any(|rules| filled(rules).contains(name))
+    };
+    let is_ignored =
+        |name: &str| plan.source().column(name).is_some() && plan.inspected.options.ignores(name);
+    let loss = |(name, count): &(String, u64)| {
+        let cause = match () {
+            () if is_ignored(name) => format!("The config ignores the column `{name}`"),
+            () if was(|rules| &rules.derived, name) => {
+                format!("The config no longer fills the column `{name}`")
+            }
+            () if was(|rules| &rules.copied, name) => format!("{system} no longer has the column `{name}`"),
+            () => format!("{system} has no column `{name}`"),
+        };
         format!(
-            "a refresh would reset values written into {} of {}, which MySQL does not fill",
-            facts.written_columns.join(", "),
-            plan.target.name
+            "{cause}. A refresh would erase its {} value{}",
+            number(*count),
+            if *count == 1 { "" } else { "s" }
+        )
+    };
+    let keep = match renamed_to(plan, name) {
+        _ if is_ignored(name) => "take it out of `ignore`; or ".into(),
+        _ if was(|rules| &rules.derived, name) => {
+            "run it with the earlier copy's config (--config PATH); or ".into()
+        }
+        Some(new) => format!(
+            "if it is `{new}` now, set columns.{} = {{ from = {} }} in the config; or ",
+            toml_edit::Key::new(name),
+            toml::Value::from(new)
         ),
-        "pass --replace to reset them",
-    )
+        None => String::new(),
+    };
+    Err(Problem::new(
+        facts.written_columns.iter().map(loss).collect::<Vec<_>>().join(". "),
+        format!("{keep}pass --replace-values to erase them"),
+    ))
+}
+
+/// Of MySQL's columns that the target lacks, the likeliest to be `name` under a new name.
+fn renamed_to<'p>(plan: &'p TablePlan, name: &str) -> Option<&'p str> {
+    let old = plan.target.column(name).filter(|_| !plan.source().is_iceberg)?;
+    let added = plan.added.iter().filter_map(|column| plan.source().column(&column.name));
+    let likeness = |new: &&SourceColumn| {
+        (might_create(new, &old.kind), std::cmp::Reverse(strsim::levenshtein(name, &new.name)))
+    };
+    plan.left_behind.iter().chain(added).max_by_key(likeness).map(|new| new.name.as_str())
 }
 
 pub fn views(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), Problem> {
@@ -220,16 +363,20 @@ fn disk(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), Proble
     )
 }
 
-pub fn shrink(plan: &TablePlan, source_rows: u64, old_rows: u64, allowed: &Allowed) -> Result<(), Problem> {
+/// Refuses a loss that is large, over half of the rows, and not accounted for.
+pub fn shrink(plan: &TablePlan, facts: &Facts, source_rows: u64, allowed: &Allowed) -> Result<(), Problem> {
+    let expected = facts.old_rows.saturating_sub(facts.logged_removals);
+    let (lost, small) = (expected.saturating_sub(source_rows), plan.inspected.options.allow_shrink);
     refuse_if(
-        source_rows.saturating_mul(2) < old_rows && !allowed.shrink,
+        lost > source_rows && lost > small.unwrap_or(SMALL_LOSS) && !allowed.shrink,
         format!(
             "{} has {} to replace {} in {}",
             plan.source().system(),
             rows(source_rows),
-            number(old_rows),
+            number(facts.old_rows),
             plan.target.name
         ),
-        "check the source and the tenant; if the rows are really gone, pass --allow-shrink",
+        "check the source and the tenant; if the rows are really gone, pass --allow-shrink; \
+         or, if this table often empties, set allow_shrink = true for it in the config",
     )
 }

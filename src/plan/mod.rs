@@ -13,6 +13,8 @@ pub mod options;
 pub mod publish;
 mod refusal;
 pub mod route;
+pub mod rules;
+pub mod saved;
 pub mod staging;
 pub mod sync;
 pub mod table;

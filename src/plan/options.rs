@@ -24,6 +24,9 @@ pub struct TableOptions {
     pub versioned: bool,
     /// Makes `sync` compare this column in place of reading the binlog.
     pub version_column: Option<String>,
+    /// How many rows a scope may lose without a refusal, however few are left.
+    #[serde(deserialize_with = "rows_or_any")]
+    pub allow_shrink: Option<u64>,
     /// Differences that `diff --accept` recorded.
     pub accepted: Vec<String>,
     pub columns: BTreeMap<String, ColumnOptions>,
@@ -72,6 +75,19 @@ fn scalar<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error
     }))
 }
 
+fn rows_or_any<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "true, false or a number of rows")]
+    enum Allowance {
+        Any(bool),
+        Rows(u64),
+    }
+    Ok(match Allowance::deserialize(from)? {
+        Allowance::Any(any) => any.then_some(u64::MAX),
+        Allowance::Rows(rows) => Some(rows),
+    })
+}
+
 /// A key as one expression or as a list of them.
 fn key<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
     #[derive(Deserialize)]
@@ -115,7 +131,10 @@ impl Route {
 #[derive(Debug, Clone, Default)]
 pub struct Allowed {
     pub shrink: bool,
-    pub replace: bool,
+    pub foreign_rows: bool,
+    pub other_source: bool,
+    pub erased_values: bool,
+    pub unmask: bool,
     pub create: bool,
     pub views: Option<Views>,
     pub recreate: bool,

@@ -275,6 +275,7 @@ mod tests {
             let stem = Stem { table: "a".into(), tenant: "b".into(), run: "c".into() };
             let target = TargetTable {
                 name,
+                uuid: String::new(),
                 engine,
                 comment: String::new(),
                 columns: Vec::new(),

@@ -1,16 +1,17 @@
 //! The plan for one table, whatever the tenant: which column goes where, and how.
 
-use super::cast::Servers;
+use super::cast::{Servers, date_range};
 use super::columns::ColumnPlan;
 use super::create::{self, Probed};
 use super::options::{Allowed, TableOptions};
+use super::rules;
 use crate::clickhouse::schema::{
     DELETED_COLUMN, Filling, TableName, TargetColumn, TargetTable, VERSION_COLUMN,
 };
 use crate::mysql::quote;
 use crate::mysql::schema::{SourceColumn, SourceTable, same_name};
 use crate::mysql::select::Condition;
-use crate::problem::{Problem, nearest_hint};
+use crate::problem::{Problem, is_near, nearest_hint};
 
 pub const TENANT_COLUMNS: [&str; 2] = ["org_id", "tenant_id"];
 
@@ -41,7 +42,7 @@ pub struct Inspected {
     pub options: TableOptions,
     pub target_name: TableName,
     pub existing: Option<TargetTable>,
-    /// Tables of the target's name in other ClickHouse databases, with their rows.
+    /// Tables of the target's name in other ClickHouse databases that may be meant instead, with their rows.
     pub namesakes: Vec<(TableName, Option<u64>)>,
 }
 
@@ -120,6 +121,43 @@ impl Inspected {
                 format!("{} has no column `{name}`", self.source.name),
                 nearest_hint(name, known),
             )),
+            None => self.check_masks(),
+        }
+    }
+
+    /// Each `from` that fills a new column with nearly the name of a MySQL column, and that column.
+    /// A column that the config mentions has not been mistyped.
+    pub fn near_misses(&self) -> impl Iterator<Item = (&SourceColumn, &SourceColumn)> {
+        let is_new = |expression: &&SourceColumn| {
+            self.source.column(&expression.name).is_none()
+                && self.existing.as_ref().is_none_or(|target| matching(target, &expression.name).is_none())
+        };
+        self.expressions.iter().filter(is_new).filter_map(|expression| {
+            let is_constant =
+                !self.source.columns.iter().any(|column| rules::reads(expression, &column.name));
+            let is_meant = |column: &&SourceColumn| {
+                is_near(&column.name, &expression.name)
+                    && self.options.column(&column.name).is_none()
+                    && (is_constant || rules::reads(expression, &column.name))
+            };
+            Some((expression, self.offered().into_iter().find(is_meant)?))
+        })
+    }
+
+    /// A mask under a mistyped name would leave the column that it was meant for in clear.
+    fn check_masks(&self) -> Result<(), Problem> {
+        match self.near_misses().find(|(expression, meant)| !rules::reveals(expression, &meant.name)) {
+            Some((expression, meant)) => Err(Problem::new(
+                format!(
+                    "{} has no column `{}`, so the config's `from` would fill a new one, and `{}` would be copied as it is",
+                    self.source.name, expression.name, meant.name
+                ),
+                format!(
+                    "did you mean `{}`? To copy both, add columns.{} = {{}} to the config",
+                    meant.name,
+                    toml_edit::Key::new(&meant.name)
+                ),
+            )),
             None => Ok(()),
         }
     }
@@ -149,6 +187,8 @@ pub struct TablePlan {
     pub computed: Vec<String>,
     /// Stored columns that nothing in MySQL fills, the `_sync_*` ones aside.
     pub unfilled: Vec<TargetColumn>,
+    /// The first and last day that the server's calendar has, as `YYYYMMDD`.
+    pub days: (u32, u32),
 }
 
 impl TablePlan {
@@ -159,9 +199,11 @@ impl TablePlan {
         servers: Servers,
     ) -> Result<Self, Problem> {
         inspected.check_names()?;
-        let options = &inspected.options;
-        let new =
-            inspected.to_create(allowed).into_iter().map(|column| create::column(column, options, probed));
+        let (options, days) = (&inspected.options, date_range(servers.clickhouse));
+        let new = inspected
+            .to_create(allowed)
+            .into_iter()
+            .map(|column| create::column(column, options, probed, days));
         let new: Vec<TargetColumn> = new.collect::<Result<_, _>>()?;
         let (target, added) = match &inspected.existing {
             Some(existing) if !allowed.recreate => {
@@ -190,6 +232,7 @@ impl TablePlan {
             left_behind: Vec::new(),
             computed: Vec::new(),
             unfilled: Vec::new(),
+            days,
         };
         for source in inspected.offered() {
             plan.place(source, servers)?;

@@ -103,6 +103,21 @@ pub fn columns_json(plan: &TablePlan) -> Value {
     plan.columns.iter().map(column).collect()
 }
 
+pub fn skipped(plan: &TablePlan) -> Vec<&String> {
+    plan.left_behind.iter().map(|column| &column.name).collect()
+}
+
+pub const NO_SUCH_TENANT: &str = "no such tenant was found, on either side";
+
+/// Whether either side has a row of the tenant, where the source has `source_rows`. `None` for a whole table.
+pub fn tenant_found(plan: &CopyPlan, source_rows: u64) -> Option<bool> {
+    plan.scope.tenant.as_ref().map(|_| source_rows + plan.facts.old_rows > 0)
+}
+
+pub fn no_such_tenant(plan: &CopyPlan, source_rows: u64) -> Option<&'static str> {
+    (tenant_found(plan, source_rows) == Some(false)).then_some(NO_SUCH_TENANT)
+}
+
 pub fn plan_json(plan: &CopyPlan) -> Value {
     json!({
         "target": plan.table.target.name.to_string(),
@@ -113,7 +128,7 @@ pub fn plan_json(plan: &CopyPlan) -> Value {
         "publish": plan.step.name(),
         "replaced": plan.facts.old_rows,
         "columns": columns_json(&plan.table),
-        "skipped": plan.table.left_behind.iter().map(|column| &column.name).collect::<Vec<_>>(),
+        "skipped": skipped(&plan.table),
         "notes": plan.notes(),
     })
 }

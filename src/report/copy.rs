@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{Format, casts, columns, detail, failure, print_json, print_text, scope_json};
 use crate::cancel::Interrupted;
 use crate::console::{number, rows};
-use crate::plan::copy::title;
+use crate::plan::copy::{CopyPlan, title};
 use crate::run::copy::{Copied, Finished};
 
 /// Reports a scope as soon as it ends.
@@ -14,14 +14,15 @@ pub fn one(format: Format, finished: &Finished) {
         (_, Err(error)) if error.is::<Interrupted>() => {}
         (_, Err(error)) => failure(format, &title(&finished.table, finished.tenant.as_deref()), error),
         (plan, Ok(copied)) => {
-            let lines = plan.iter().flat_map(casts::summary).chain(outcome(copied));
+            let lines = plan.iter().flat_map(|plan| [casts::summary(plan), outcome(plan, copied)].concat());
             print_text(format, &lines.collect::<Vec<_>>().join("\n"));
         }
     }
 }
 
-pub fn outcome(copied: &Copied) -> Vec<String> {
+pub fn outcome(plan: &CopyPlan, copied: &Copied) -> Vec<String> {
     let checked = match (copied.changing_by, &copied.checksummed) {
+        _ if casts::no_such_tenant(plan, copied.rows).is_some() => casts::NO_SUCH_TENANT.into(),
         (_, Some(_)) => "counts and checksums match".into(),
         (Some(difference), None) => {
             format!("counts match by key range, and MySQL was still changing, by {}", rows(difference))
@@ -90,6 +91,8 @@ fn to_json(scope: &Finished) -> Value {
     let fields = scope.result.as_ref().map(|copied| {
         let mut fields = scope.plan.as_ref().map_or_else(|| json!({}), casts::plan_json);
         fields["rows"] = copied.rows.into();
+        fields["tenant_found"] =
+            scope.plan.as_ref().and_then(|plan| casts::tenant_found(plan, copied.rows)).into();
         fields["seconds"] = copied.elapsed.as_secs_f64().into();
         fields["source_changing_by"] = copied.changing_by.into();
         fields["checksum_leaves_out"] = copied.checksummed.clone().into();

@@ -24,7 +24,10 @@ pub struct Script {
 
 impl Script {
     pub fn of_copy(statements: Vec<Statement>, source_rows: u64, plan: CopyPlan) -> Self {
-        let outcome = format!("  {} would replace {}", rows(source_rows), number(plan.facts.old_rows));
+        let absent =
+            casts::no_such_tenant(&plan, source_rows).map(|text| format!(": {text}")).unwrap_or_default();
+        let outcome =
+            format!("  {} would replace {}{absent}", rows(source_rows), number(plan.facts.old_rows));
         Self { plan, statements, outcome, fields: json!({ "rows": source_rows }) }
     }
 }

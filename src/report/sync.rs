@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::{Format, casts, copy, detail, dry_run, failure, print_json, print_text, scope_json};
 use crate::cancel::Interrupted;
 use crate::console::{self, number, rows};
-use crate::plan::copy::title;
+use crate::plan::copy::{CopyPlan, title};
+use crate::plan::drift::{self, DriftKind};
 use crate::problem::hint_of;
 use crate::run::sync::decide::Decision;
 use crate::run::sync::{Done, Preview, Scoped, Synced};
@@ -26,19 +27,32 @@ pub fn one(format: Format, scope: &Scoped<Synced>) {
         Done::Copied { why, copied } => [
             casts::summary(&synced.plan),
             vec![detail("sync", &format!("full copy, because {why}"))],
-            copy::outcome(copied),
+            copy::outcome(&synced.plan, copied),
         ]
         .concat(),
-        Done::Applied { changed, rows: held, behind } => vec![format!(
+        Done::Applied { changed, rows: held, behind } => [format!(
             "{}: {} changed, by {}, in {:.1} s; {}",
             synced.plan.title(),
             rows(*changed),
             synced.by.as_deref().unwrap_or_default(),
             synced.elapsed.as_secs_f64(),
-            counts(*held, *behind)
-        )],
+            casts::no_such_tenant(&synced.plan, *held + *changed)
+                .map_or_else(|| counts(*held, *behind), Into::into)
+        )]
+        .into_iter()
+        .chain(left_behind(&synced.plan).map(|columns| detail("skipped", &columns)))
+        .collect(),
     };
     print_text(format, &lines.join("\n"));
+}
+
+/// MySQL's columns that no round brings, unless the config has accepted that.
+fn left_behind(plan: &CopyPlan) -> Option<String> {
+    let drift = drift::find(&plan.table)
+        .into_iter()
+        .filter(|drift| drift.kind == DriftKind::OnlyInMysql && !drift.accepted);
+    let names = drift.filter_map(|drift| drift.column).reduce(|a, b| format!("{a}, {b}"))?;
+    Some(format!("{names} (not in ClickHouse; --add-columns adds what is missing)"))
 }
 
 fn counts(held: u64, behind: u64) -> String {
@@ -76,6 +90,8 @@ fn document(finished: &[Scoped<Synced>]) -> Value {
             "by": synced.by,
             "changed": changed(synced),
             "rows": held,
+            "tenant_found": casts::tenant_found(&synced.plan, held + changed(synced)),
+            "skipped": casts::skipped(&synced.plan.table),
             "source_changing_by": (behind > 0).then_some(behind),
             "seconds": synced.elapsed.as_secs_f64(),
             "lag_seconds": synced.lag.as_secs_f64(),
@@ -101,6 +117,14 @@ fn log_round(format: Format, round: u64, mut document: Value, text: &str) {
 
 pub fn round(format: Format, round: u64, finished: &[Scoped<Synced>], elapsed: Duration) {
     let synced = || finished.iter().filter_map(|scope| scope.result.as_ref().ok());
+    for scope in synced() {
+        let (plan, held) = (&scope.plan, if let Done::Applied { rows, .. } = scope.done { rows } else { 0 });
+        let skipped =
+            left_behind(plan).map(|columns| format!("{}: skipped {columns}", plan.table.source().name));
+        let absent = casts::no_such_tenant(plan, held + changed(scope))
+            .map(|text| format!("{}: {text}", plan.title()));
+        skipped.iter().chain(&absent).for_each(|note| console::note(note));
+    }
     let remark = |scope: &Scoped<Synced>| {
         let remark = match scope.result.as_ref().map(|synced| &synced.done) {
             Err(_) => "FAILED".into(),
@@ -131,10 +155,10 @@ pub fn lost_round(format: Format, round: u64, error: &anyhow::Error) {
 
 pub fn dry_run(format: Format, settings: &str, previews: Vec<Scoped<Preview>>) {
     let shown = previews.into_iter().map(|scope| {
-        let script = scope.result.map(|Preview { plan, decision, statements }| {
+        let script = scope.result.map(|Preview { plan, decision, compares_content, statements }| {
             let (action, reason, changed, line) = match &decision {
                 Decision::Unchanged => {
-                    ("unchanged", None, Some(0), "nothing changed; only the counts would be compared".into())
+                    ("unchanged", None, Some(0), "nothing changed; the counts would be compared".into())
                 }
                 Decision::Apply(patch) => (
                     "apply",
@@ -148,10 +172,15 @@ pub fn dry_run(format: Format, settings: &str, previews: Vec<Scoped<Preview>>) {
                     None,
                     format!(
                         "keys and {} would be compared, and the rows that differ applied",
-                        comparison.column().name
+                        comparison.name()
                     ),
                 ),
                 Decision::Copy(why) => ("full-copy", Some(why), None, format!("full copy, because {why}")),
+            };
+            let line = if compares_content && reason.is_none() {
+                line + ", with a checksum at the end"
+            } else {
+                line
             };
             let fields = json!({ "action": action, "reason": reason, "changed": changed });
             dry_run::Script { plan, statements, outcome: detail("sync", &line), fields }

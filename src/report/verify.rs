@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::casts::NO_SUCH_TENANT;
 use super::{Format, annotate, detail, failure, print_json, print_text, scope_json};
 use crate::console::{number, rows};
 use crate::plan::copy::title;
@@ -48,6 +49,7 @@ fn describe(comparison: &Comparison) -> String {
         (Some(found), _) if found != comparison.mysql_rows => {
             format!("MISMATCH: {source} in {system}, {} in ClickHouse", number(found))
         }
+        _ if comparison.tenant_found == Some(false) => format!("{source}; {NO_SUCH_TENANT}"),
         (_, Some(false)) => format!("MISMATCH: {source} on both sides, but the checksums differ"),
         (_, Some(true)) => format!("{source}; counts and checksums match"),
         (_, None) => format!("{source}; counts match"),

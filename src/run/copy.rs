@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::bookmarks::Bookmarks;
+use super::changes::Changes;
 use super::job::CopyJob;
 use super::ledger::{History, Ledger};
 use super::lock::{Claim, Claimed, Lock};
@@ -20,7 +22,6 @@ use crate::mysql::replica::Replication;
 use crate::parallel::{self, Budget};
 use crate::plan::copy::CopyPlan;
 use crate::plan::hazards;
-use crate::problem::{hint_of, problem};
 
 #[derive(Debug, Clone, Default)]
 pub struct Copied {
@@ -54,6 +55,7 @@ pub struct Engine<'a> {
     pub history: History,
     pub replication: Replication,
     pub resumable: Vec<Leftover>,
+    pub changes: Changes,
 }
 
 fn targets(scopes: &[Claimed]) -> Vec<TableName> {
@@ -73,7 +75,7 @@ pub fn preview(session: &Session, job: &CopyJob) -> Result<Plans> {
 /// The scope's rows in MySQL, unless they are too few to replace the old ones.
 pub fn count_source(session: &Session, job: &CopyJob, plan: &CopyPlan) -> Result<u64> {
     let rows = session.reader.count(plan.table.source(), &plan.scope.source)?;
-    hazards::shrink(&plan.table, rows, plan.facts.old_rows, &job.allowed)?;
+    hazards::shrink(&plan.table, &plan.facts, rows, &job.allowed)?;
     Ok(rows)
 }
 
@@ -81,13 +83,14 @@ pub fn count_source(session: &Session, job: &CopyJob, plan: &CopyPlan) -> Result
 pub fn start<'a>(session: &'a Session, job: &'a CopyJob) -> Result<(Engine<'a>, Vec<Planned>)> {
     session.clickhouse.require(Need::Writing)?;
     let ledger = Ledger::new(&session.clickhouse, session.work_database());
-    let mut held = None;
+    let (mut held, changes) = (None, Changes::default());
     let plans = planning::plan(session, job, |scopes| {
         let claim = Claim { run: session.run.clone(), who: session.who.clone(), scopes: scopes.into() };
         let lock = Lock::acquire(&session.clickhouse, claim)?;
         let survey = || Survey::take(session, &ledger, &targets(scopes));
-        let (surveyed, recovered) =
-            parallel::both(survey, || recover::recover(session, &ledger, lock.scopes(), job.resume));
+        let (surveyed, recovered) = parallel::both(survey, || {
+            recover::recover(session, &ledger, lock.scopes(), job.resume, &changes)
+        });
         let recovered = recovered?;
         let ground = Ground {
             survey: if recovered.touched { survey() } else { surveyed }?,
@@ -109,19 +112,26 @@ pub fn start<'a>(session: &'a Session, job: &'a CopyJob) -> Result<(Engine<'a>, 
         history: plans.history,
         replication: plans.replication,
         resumable,
+        changes,
     };
     Ok((engine, plans.scopes))
 }
 
 /// Copies every scope, going on after one fails. `report` hears of each as it ends.
 pub fn run(session: &Session, job: &CopyJob, report: impl Fn(&Finished) + Sync) -> Result<Vec<Finished>> {
-    let (engine, scopes) = start(session, job)?;
+    let (bookmarks, started) =
+        parallel::both(|| Bookmarks::take(session, job.selection.tables.as_deref()), || start(session, job));
+    let (engine, scopes) = started?;
+    let copy = |plan: &CopyPlan| {
+        cancel::check()?;
+        engine.copy(plan, bookmarks.as_ref().map_or(Ok(None), |bookmarks| bookmarks.mark(plan))?)
+    };
     let plans = scopes.iter().filter_map(|scope| scope.plan.as_ref().ok());
     engine.progress.expect(plans.map(|plan| plan.facts.estimated_rows as i64).sum());
     let finish = |scope: &Planned| {
         let (plan, result) = match &scope.plan {
-            Ok(plan) => (Some(plan.clone()), cancel::check().and_then(|()| engine.copy(plan))),
-            Err(error) => (None, Err(unchanged(error))),
+            Ok(plan) => (Some(plan.clone()), copy(plan)),
+            Err(error) => (None, Err(engine.changes.refusal(&scope.target, scope.tenant.as_deref(), error))),
         };
         let finished = Finished { table: scope.table.clone(), tenant: scope.tenant.clone(), plan, result };
         report(&finished);
@@ -130,11 +140,12 @@ pub fn run(session: &Session, job: &CopyJob, report: impl Fn(&Finished) + Sync) 
     Ok(engine.each(&scopes, finish))
 }
 
-pub fn unchanged(error: &anyhow::Error) -> anyhow::Error {
-    problem(format!("{error:#}. Nothing was changed."), hint_of(error))
-}
-
 impl Engine<'_> {
+    /// The error of a step that has left the scope as it found it.
+    pub fn refusal(&self, plan: &CopyPlan, error: &anyhow::Error) -> anyhow::Error {
+        self.changes.refusal(&plan.table.target.name, plan.scope.tenant_value(), error)
+    }
+
     /// Works through the scopes side by side, showing progress.
     pub fn each<I: Sync, T: Send>(&self, scopes: &[I], work: impl Fn(&I) -> T + Sync) -> Vec<T> {
         let (session, all) = (self.session, || parallel::map(scopes, self.job.jobs, work));

@@ -2,23 +2,29 @@
 
 use anyhow::Result;
 
+use super::ledger::{Entry, History, Outcome};
+use super::origin;
 use super::session::Session;
 use super::survey::Survey;
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::VERSION_COLUMN;
+use crate::mysql::select::Condition;
 use crate::mysql::types::Kind;
-use crate::plan::hazards::{self, Facts};
+use crate::plan::hazards::{self, Facts, Strangers};
+use crate::plan::rules::Rules;
 use crate::plan::table::TablePlan;
-use crate::plan::tenant::Scope;
+use crate::plan::tenant::{Scope, Tenant};
 use crate::problem::problem;
 use crate::row::single;
 
 /// The facts from ClickHouse.
 pub fn of_target(session: &Session, survey: &Survey, plan: &TablePlan, scope: &Scope) -> Result<Facts> {
     let (name, tenant) = (&plan.target.name, scope.tenant_value());
+    let rules = |history: &History| history.rules(name, tenant, &plan.source().name);
     let mut facts = Facts {
         own_rows: survey.history.own_rows(name),
-        origins: survey.history.origins(name, tenant),
+        origins: origin::others(session, plan, &survey.history.fillers(name, tenant)),
+        earlier_rules: [rules(&survey.history), rules(&survey.elsewhere)].concat(),
         finished_first_load: survey.history.died_in_first_load(name, tenant),
         escapes_row_policy: survey.has_row_policy(name) && session.work_database() == name.database,
         partly_hidden: survey.partly_hidden.contains(name),
@@ -37,8 +43,8 @@ pub fn of_target(session: &Session, survey: &Survey, plan: &TablePlan, scope: &S
     if scope.tenant.as_ref().is_some_and(|tenant| existing.column(&tenant.target_column).is_none()) {
         return Ok(facts);
     }
-    let resettable = hazards::resettable(plan);
-    let written: String = resettable.iter().map(|(_, written)| format!(", countIf({written}) > 0")).collect();
+    let resettable = hazards::resettable(plan, &facts.earlier_rules);
+    let written: String = resettable.iter().map(|(_, written)| format!(", countIf({written})")).collect();
     let version = match existing.column(VERSION_COLUMN) {
         Some(_) => format!("(SELECT toUInt64(max({VERSION_COLUMN})) FROM {})", name.sql()),
         None => "0".into(),
@@ -47,9 +53,46 @@ pub fn of_target(session: &Session, survey: &Survey, plan: &TablePlan, scope: &S
         .clickhouse
         .row(&format!("SELECT count(), {version}{written} FROM {}", existing.live(&scope.target)))?;
     (facts.old_rows, facts.highest_version) = (row.number(0)?, row.optional(1).unwrap_or(0));
-    let is_written = resettable.iter().enumerate().filter(|(index, _)| row.get(index + 2) == Some("1"));
-    facts.written_columns = is_written.map(|(_, (column, _))| column.name.clone()).collect();
+    let counts =
+        resettable.iter().enumerate().map(|(at, (column, _))| Ok((column.name.clone(), row.number(at + 2)?)));
+    facts.written_columns = counts.collect::<Result<_>>()?;
+    facts.written_columns.retain(|(_, count)| *count > 0);
+    if let Some((tenant, whole)) = scope.tenant.as_ref().zip(survey.history.last(name, None, Outcome::Ok))
+        && facts.old_rows > 0
+    {
+        facts.strangers = strangers(session, plan, tenant, whole)?;
+    }
     Ok(facts)
+}
+
+/// Whether the copy of the whole table can have put rows under the tenant that are not the tenant's.
+fn strangers(
+    session: &Session,
+    plan: &TablePlan,
+    tenant: &Tenant,
+    whole: &Entry,
+) -> Result<Option<Strangers>> {
+    // The rules of 0.1.0 were not recorded, and are taken to be today's.
+    let recorded = whole.saved().filter(|saved| saved.format > 0).map(|saved| saved.rules);
+    let rules = recorded.unwrap_or_else(|| Rules::of(plan, &[]));
+    if rules.altered.contains(&tenant.target_column) {
+        return Ok(Some(Strangers::Lossy));
+    }
+    let Some((stand_in, column)) =
+        rules.null_becomes.get(&tenant.target_column).zip(plan.target.column(&tenant.target_column))
+    else {
+        return Ok(None);
+    };
+    let is_other =
+        format!("SELECT CAST({stand_in}, {}) != {}", quote::text(&column.kind.text), tenant.literal);
+    if hazards::is_constant(plan, stand_in) && session.clickhouse.row(&is_other)?.get(0) == Some("1") {
+        return Ok(None);
+    }
+    let mounted =
+        (!tenant.column.is_expression()).then(|| format!("{} IS NULL", quote::name(&tenant.column.name)));
+    let nulls = Condition::new(format!("{} IS NULL", tenant.column.sql), mounted);
+    let count = session.reader.count(plan.source(), &nulls.and(&plan.inspected.condition()))?;
+    Ok((count > 0).then_some(Strangers::Nulls(count)))
 }
 
 /// Spellings that MySQL's collation takes for the tenant, and that rows really have.

@@ -3,66 +3,16 @@
 use anyhow::Result;
 
 use super::job::Selection;
-use super::mysql_link::unknown_database;
+use super::selection;
 use super::session::Session;
 use crate::clickhouse::catalog::Catalog;
-use crate::clickhouse::schema::TableName;
+use crate::clickhouse::schema::{TableName, TargetTable};
 use crate::console;
 use crate::mysql::schema::{SourceColumn, SourceTable, same_name};
 use crate::mysql::{catalog, quote};
 use crate::plan::options::TableOptions;
 use crate::plan::table::Inspected;
 use crate::problem::{nearest_hint, problem, server_code};
-
-/// The selected tables as MySQL has them. An unknown name stops the whole run.
-pub fn sources(session: &Session, selection: &Selection) -> Result<Vec<SourceTable>> {
-    if let Some(snapshot) = &session.snapshot {
-        return Ok(vec![snapshot.table(iceberg_name(selection)?)]);
-    }
-    let reader = &session.reader;
-    let found = catalog::tables(reader, selection.tables.as_deref())?;
-    let named = selection.tables.clone().unwrap_or_else(|| selection.configured.keys().cloned().collect());
-    let missing = named.iter().find(|name| !found.iter().any(|table| table.name == **name));
-    if missing.is_some() || found.is_empty() {
-        let databases = catalog::databases(reader)?;
-        if !databases.contains(&reader.database) {
-            return Err(unknown_database(&reader.database, &databases).into());
-        }
-        let known = catalog::tables(reader, None)?;
-        return Err(match missing {
-            Some(name) => problem(
-                format!(
-                    "MySQL's database `{}` has no table `{name}` that this user may read",
-                    reader.database
-                ),
-                nearest_hint(name, known.iter().map(|table| table.name.as_str())),
-            ),
-            None => problem(
-                format!("MySQL's database `{}` has no tables", reader.database),
-                "check the database in the MySQL URL",
-            ),
-        });
-    }
-    let wanted = |table: &SourceTable| {
-        selection.tables.as_ref().map_or(!table.is_view, |names| names.contains(&table.name))
-    };
-    Ok(found.into_iter().filter(wanted).collect())
-}
-
-/// The one name under which an Iceberg table is copied.
-fn iceberg_name(selection: &Selection) -> Result<&str> {
-    let Some([name]) = selection.tables.as_deref() else {
-        return Err(problem("--iceberg is one table, and needs one name", "pass --table NAME once"));
-    };
-    let options = selection.options(name);
-    if options.condition.is_some() || options.columns.values().any(|column| column.from.is_some()) {
-        return Err(problem(
-            format!("the config gives {name} a `where` or a `from`, which are MySQL expressions"),
-            "leave them out for an Iceberg source, or copy it under another name with `target`",
-        ));
-    }
-    Ok(name)
-}
 
 /// Where each of the named tables goes.
 pub fn targets(session: &Session, selection: &Selection, tables: &[String]) -> Vec<TableName> {
@@ -75,7 +25,8 @@ pub fn read_targets(session: &Session, targets: &[TableName]) -> Result<Catalog>
 
 /// Both sides of every selected table, for commands that only read.
 pub fn tables(session: &Session, selection: &Selection) -> Result<Vec<Inspected>> {
-    let sources = sources(session, selection)?;
+    let selection = &selection::resolve(session, selection)?;
+    let sources = selection::sources(session, selection)?;
     let names: Vec<String> = sources.iter().map(|table| table.name.clone()).collect();
     pair(session, selection, sources, &read_targets(session, &targets(session, selection, &names))?)
 }
@@ -97,6 +48,7 @@ pub fn pair(
             namesakes: catalog
                 .namesakes(&target_name)
                 .iter()
+                .filter(|table| may_be_its_copy(table, &source))
                 .map(|table| (table.name.clone(), table.total_rows))
                 .collect(),
             source,
@@ -124,11 +76,24 @@ pub fn pair(
     Ok(tables)
 }
 
+/// Most of its columns are the source's, and it has half of those. Unread columns rule nothing out.
+fn may_be_its_copy(table: &TargetTable, source: &SourceTable) -> bool {
+    let own = table.columns.iter().filter(|column| column.is_stored() && !column.name.starts_with("_sync_"));
+    let (all, shared) =
+        (own.clone().count(), own.filter(|column| source.column(&column.name).is_some()).count());
+    table.columns.is_empty() || (3 * shared > 2 * all && 2 * shared >= source.columns.len())
+}
+
 fn apply_null_as(selection: &Selection, tables: &mut [Inspected]) -> Result<()> {
     for (name, value) in &selection.null_as {
         let mut used = false;
         for table in tables.iter_mut() {
-            let bare = name.strip_prefix(&format!("{}.", table.source.name)).unwrap_or(name);
+            let bare = match name.split_at_checked(table.source.name.len()) {
+                Some((start, rest)) if same_name(start, &table.source.name) => {
+                    rest.strip_prefix('.').unwrap_or(name)
+                }
+                _ => name,
+            };
             let Some(column) = table
                 .offered()
                 .iter()
@@ -179,6 +144,7 @@ fn expressions(session: &Session, source: &SourceTable, options: &TableOptions) 
             kind: kinds.remove(0),
             nullable: true,
             comment: String::new(),
+            declared: Default::default(),
         })
     };
     options

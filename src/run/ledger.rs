@@ -5,12 +5,19 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use serde_json::{Number, Value};
 
 use crate::clickhouse::connection::{Connection, UNKNOWN_TABLE};
 use crate::clickhouse::quote;
-use crate::clickhouse::schema::{OWN_PREFIX, TableName};
+use crate::clickhouse::schema::TableName;
 use crate::plan::publish::Step;
+use crate::plan::rules::Rules;
+use crate::plan::saved::Saved;
 use crate::problem::server_code;
+use crate::row::Row;
+use crate::stored::known;
+
+pub const NAME: &str = "_clickferry_ledger";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -22,6 +29,9 @@ pub enum Outcome {
     Failed,
     Interrupted,
 }
+
+/// A row with any other result is a later release's, and is passed over.
+const OUTCOMES: &str = "'publishing', 'ok', 'failed', 'interrupted'";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -43,6 +53,7 @@ pub struct Entry {
     pub source_database: String,
     pub source_table: String,
     pub route: String,
+    #[serde(deserialize_with = "known")]
     pub step: Option<Step>,
     /// The scope's rows after the run, and before it.
     pub rows: u64,
@@ -52,13 +63,17 @@ pub struct Entry {
     pub seconds: f64,
     pub replica_lag: Option<u64>,
     pub error: String,
-    /// Where the next `sync` goes on from, as JSON. Empty after a plain copy.
+    /// A [`Saved`], as JSON. It is empty where 0.1.0 made a plain copy.
     pub position: String,
 }
 
 impl Entry {
     pub fn target(&self) -> TableName {
         TableName::new(&self.target_database, &self.target_table)
+    }
+
+    pub fn saved(&self) -> Option<Saved> {
+        serde_json::from_str(&self.position).ok()
     }
 }
 
@@ -95,7 +110,7 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(clickhouse: &Connection, work_database: &str) -> Self {
-        let table = TableName::new(work_database, format!("{OWN_PREFIX}ledger"));
+        let table = TableName::new(work_database, NAME);
         Self { clickhouse: clickhouse.clone(), table, exists: AtomicBool::new(false) }
     }
 
@@ -128,34 +143,44 @@ impl Ledger {
 
     /// The rows that meet `condition`, newest first. `limit` is a LIMIT clause, or empty.
     pub fn read(&self, condition: &str, limit: &str) -> Result<Vec<Entry>> {
-        // Numbers go as plain text, since some profiles make JSON quote them.
-        let field = |(name, kind): (&str, &str)| match kind.contains("String") {
-            true => format!("',\"{name}\":', ifNull(toJSONString(`{name}`), 'null')"),
-            false => format!("',\"{name}\":', ifNull(toString(`{name}`), 'null')"),
-        };
         let sql = format!(
-            "SELECT concat('{{\"at_micros\":', toString(toUnixTimestamp64Micro(at)), {}, '}}') FROM {} WHERE {condition} ORDER BY at DESC {limit}",
-            COLUMNS.map(field).join(", "),
+            "SELECT toUnixTimestamp64Micro(at), {} FROM {} WHERE {condition} AND result IN ({OUTCOMES}) ORDER BY at DESC {limit}",
+            COLUMNS.map(|(name, _)| quote::name(name)).join(", "),
             self.table.sql()
         );
         match self.clickhouse.rows(&sql) {
             Err(error) if server_code(&error) == Some(UNKNOWN_TABLE) => Ok(Vec::new()),
             rows => {
                 self.exists.store(rows.is_ok(), Ordering::Relaxed);
-                rows?.iter().map(|row| Ok(serde_json::from_str(&row.text(0))?)).collect()
+                rows?.iter().map(entry).collect()
             }
         }
     }
 
-    /// For each scope of the targets, its newest row of each result.
+    /// For each scope of the targets, its newest row of each result. So too for the tables which
+    /// copies of MySQL tables of those names have filled.
     pub fn latest(&self, targets: &[TableName]) -> Result<History> {
+        let names = quote::list(targets.iter().map(|target| &target.table));
         let condition = format!(
-            "target_database = {} AND target_table IN ({})",
-            quote::text(&self.clickhouse.endpoint.database),
-            quote::list(targets.iter().map(|target| &target.table))
+            "target_database = {} AND (target_table IN ({names}) OR source_table IN ({names}))",
+            quote::text(&self.clickhouse.endpoint.database)
         );
         Ok(History(self.read(&condition, "LIMIT 1 BY target_table, tenant, result")?))
     }
+}
+
+/// A field that does not parse keeps its default.
+fn entry(row: &Row) -> Result<Entry> {
+    let field = |(index, (name, kind)): (usize, (&str, &str))| {
+        let value = match kind {
+            _ if kind.contains("String") => row.get(index)?.into(),
+            "Float64" => Value::Number(Number::from_f64(row.optional(index)?)?),
+            _ => row.optional::<u64>(index)?.into(),
+        };
+        Some((name.to_owned(), value))
+    };
+    let fields = [("at_micros", "UInt64")].into_iter().chain(COLUMNS).enumerate().filter_map(field);
+    Ok(serde_json::from_value(Value::Object(fields.collect()))?)
 }
 
 /// Ledger rows, newest first.
@@ -200,15 +225,28 @@ impl History {
         of(Some(tenant)).map(|entry| entry.inherited).or(of(None).map(|_| old_rows)).unwrap_or(0)
     }
 
-    /// The source databases of the rows in a scope.
-    pub fn origins(&self, target: &TableName, tenant: Option<&str>) -> Vec<String> {
+    /// The finished copies that the rows of a scope are from.
+    pub fn fillers(&self, target: &TableName, tenant: Option<&str>) -> Vec<&Entry> {
         let finished = || self.standing(target).filter(|entry| entry.result == Outcome::Ok);
         let of = |tenant: Option<&str>| finished().find(|entry| entry.tenant.as_deref() == tenant);
-        let entries: Vec<&Entry> = match tenant {
+        match tenant {
             Some(_) => of(tenant).or(of(None)).into_iter().collect(),
             None => finished().collect(),
-        };
-        entries.iter().filter(|entry| entry.rows > 0).map(|entry| entry.source_database.clone()).collect()
+        }
+    }
+
+    /// The rules that a copy of the scope follows on: its own; or else the table's latest; or else
+    /// those under which the source last went into another table.
+    pub fn rules(&self, target: &TableName, tenant: Option<&str>, source_table: &str) -> Vec<Rules> {
+        let mut entries = self.fillers(target, tenant);
+        if entries.is_empty() {
+            let has_source =
+                |entry: &&Entry| entry.result == Outcome::Ok && entry.source_table == source_table;
+            entries.extend(self.standing(target).next().or_else(|| self.0.iter().find(has_source)));
+        }
+        let mut rules: Vec<Rules> = entries.iter().filter_map(|entry| Some(entry.saved()?.rules)).collect();
+        rules.dedup();
+        rules
     }
 
     /// Whether the scope's last copy was a first load that died while publishing.

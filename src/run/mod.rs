@@ -1,5 +1,7 @@
 //! Doing it: inspect, plan, load into staging, verify, publish, ledger.
 
+mod bookmarks;
+mod changes;
 pub mod checksum;
 pub mod copy;
 pub mod doctor;
@@ -14,6 +16,7 @@ pub mod lock;
 mod login_refusal;
 mod mutations;
 pub mod mysql_link;
+mod origin;
 mod pipeline;
 pub mod planning;
 pub mod probe;
@@ -21,9 +24,11 @@ pub mod progress;
 pub mod publish;
 pub mod reading;
 pub mod recover;
+mod repair;
 mod reread;
 pub mod resume;
 pub mod routes;
+mod selection;
 pub mod session;
 pub mod shards;
 pub mod staging;

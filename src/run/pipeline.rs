@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::copy::{Copied, Engine, unchanged};
+use super::copy::{Copied, Engine};
 use super::ledger::{Entry, Outcome};
 use super::publish::Publisher;
 use super::recover::Leftover;
 use super::shards::ShardLinks;
 use super::staging::{Staged, Stager};
-use super::{checksum, mutations, resume, target_check};
+use super::{checksum, inspect, mutations, origin, resume, target_check};
 use crate::cancel::{self, Interrupted};
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::TableName;
@@ -20,6 +20,7 @@ use crate::parallel::{self};
 use crate::plan::copy::CopyPlan;
 use crate::plan::hazards;
 use crate::plan::publish::Publication;
+use crate::plan::saved::{Mark, Saved};
 use crate::plan::staging::drop_tables;
 use crate::problem::{hint_of, is_lost, problem, server_code};
 
@@ -38,15 +39,20 @@ enum Stage {
 }
 
 impl Engine<'_> {
-    pub fn copy(&self, plan: &CopyPlan) -> Result<Copied> {
+    /// `mark` is where a `sync` can go on from, taken before any row is read.
+    pub fn copy(&self, plan: &CopyPlan, mark: Option<Mark>) -> Result<Copied> {
         let started = Instant::now();
         let (plan, resumed) = self.resumed(plan)?;
         let (stager, mut stage, mut entry) = (Stager::new(self, &plan), Stage::Loading, self.entry(&plan));
         let result = self.stage_and_publish(&plan, &stager, &resumed, &mut stage, &mut entry);
         entry.seconds = started.elapsed().as_secs_f64();
         cancel::shielded(|| match result {
-            Ok(copied) => {
-                let finished = Entry { result: Outcome::Ok, ..entry };
+            Ok((copied, target_uuid)) => {
+                // Resumed ranges are older than the mark.
+                let saved =
+                    Saved { target_uuid, mark: mark.filter(|_| resumed.is_empty()), ..Saved::new(&plan) };
+                let finished =
+                    Entry { result: Outcome::Ok, position: serde_json::to_string(&saved)?, ..entry };
                 let (cleared, recorded) = parallel::both(
                     || cancel::shielded(|| stager.clear(false, false)),
                     || self.ledger.write(&finished),
@@ -115,10 +121,12 @@ impl Engine<'_> {
             inherited: tenant
                 .map_or(0, |tenant| self.history.inherited(target, &tenant.value, plan.facts.old_rows)),
             replica_lag: self.replication.lag(),
+            position: serde_json::to_string(&Saved::new(plan)).unwrap_or_default(),
             ..Entry::default()
         }
     }
 
+    /// Also gives the uuid of the table that is the target afterwards.
     fn stage_and_publish(
         &self,
         plan: &CopyPlan,
@@ -126,7 +134,7 @@ impl Engine<'_> {
         resumed: &[(usize, TableName)],
         stage: &mut Stage,
         entry: &mut Entry,
-    ) -> Result<Copied> {
+    ) -> Result<(Copied, String)> {
         let (session, clickhouse) = (self.session, &self.session.clickhouse);
         let summer = self
             .job
@@ -146,7 +154,10 @@ impl Engine<'_> {
         let staged = staged.map_err(|error| self.explain_failed_load(plan, error))?;
         *stage = Stage::Checking;
         entry.rows = staged.staging.rows;
-        hazards::shrink(&plan.table, staged.staging.rows, plan.facts.old_rows, &self.job.allowed)?;
+        hazards::shrink(&plan.table, &plan.facts, staged.staging.rows, &self.job.allowed)?;
+        if !self.job.allowed.other_source {
+            origin::check(clickhouse, plan, &stager.loaded_rows())?;
+        }
         target_check::check_folding(clickhouse, plan, &stager.loaded_rows())?;
         if let Some(summer) = &summer {
             summer.require_match(plan, &staged.answers, &stager.loaded_rows(), self.job.jobs)?;
@@ -156,13 +167,24 @@ impl Engine<'_> {
         if !self.views_have_these_rows(plan)? {
             self.publish(plan, &staged, &staging_uuid, stage, entry)?;
         }
-        Ok(Copied {
+        let target = &plan.table.target;
+        let target_uuid = match (plan.step.swaps(), plan.table.creates) {
+            (true, _) => staging_uuid,
+            (false, false) => target.uuid.clone(),
+            (false, true) => {
+                let catalog =
+                    cancel::shielded(|| inspect::read_targets(session, std::slice::from_ref(&target.name)))?;
+                catalog.table(&target.name).map(|created| created.uuid.clone()).unwrap_or_default()
+            }
+        };
+        let copied = Copied {
             rows: staged.staging.rows,
             replaced: plan.facts.old_rows,
             elapsed: Duration::ZERO,
             changing_by: staged.changing_by,
             checksummed: summer.map(|summer| summer.uncovered()),
-        })
+        };
+        Ok((copied, target_uuid))
     }
 
     /// A failed load is first checked for its likeliest cause.
@@ -251,7 +273,11 @@ impl Engine<'_> {
         };
         let shards = ShardLinks::open(self.session, target, &plan.scope.target)?;
         cancel::check()?;
-        plan.prepare_target().iter().try_for_each(|sql| clickhouse.execute(sql))?;
+        for sql in plan.prepare_target() {
+            clickhouse.execute(&sql)?;
+            let what = if plan.table.creates { "created the table" } else { "added the new columns" };
+            self.changes.note(&target.name, None, what);
+        }
         if publication.deletes_in_background() {
             // A mutation may have come up during the load.
             let (fits, clear) = parallel::both(
@@ -315,9 +341,9 @@ impl Engine<'_> {
                 format!("{}; the rerun repairs the target first", hint_of(&error)),
             ),
             (_, _, true) => {
-                problem(format!("{error:#}. Nothing was changed."), format!("{}; {offer}", hint_of(&error)))
+                problem(self.refusal(plan, &error).to_string(), format!("{}; {offer}", hint_of(&error)))
             }
-            _ => unchanged(&error),
+            _ => self.refusal(plan, &error),
         }
     }
 }

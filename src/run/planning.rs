@@ -11,7 +11,8 @@ use super::lock::Claimed;
 use super::reading::{self, Split};
 use super::session::Session;
 use super::survey::Survey;
-use super::{facts, inspect, mutations, probe, throttle};
+use super::{facts, inspect, mutations, probe, selection, throttle};
+use crate::clickhouse::schema::TableName;
 use crate::mysql::replica::{self, Replication};
 use crate::mysql::select::Condition;
 use crate::parallel::{self, finish};
@@ -31,6 +32,7 @@ use crate::{cancel, console};
 /// A scope with its plan, or with the reason why it has none.
 pub struct Planned {
     pub table: String,
+    pub target: TableName,
     pub tenant: Option<String>,
     pub plan: Result<CopyPlan>,
 }
@@ -54,14 +56,16 @@ pub fn plan(
     job: &CopyJob,
     prepare: impl FnOnce(&[Claimed]) -> Result<Ground>,
 ) -> Result<Plans> {
-    let (selection, _busy) = (&job.selection, console::busy("planning"));
+    let _busy = console::busy("planning");
+    let job = &CopyJob { selection: selection::resolve(session, &job.selection)?, ..job.clone() };
+    let selection = &job.selection;
     let (sources, ground, reach, replication) = thread::scope(|scope| -> Result<_> {
         let reach = scope.spawn(|| session.reach(job.route != Some(Route::Stream) && !job.consistent));
         let replication = scope.spawn(|| match session.snapshot {
             Some(_) => Ok(Replication::NoReplica),
             None => replica::replication(&session.reader),
         });
-        let sources = scope.spawn(|| inspect::sources(session, selection));
+        let sources = scope.spawn(|| selection::sources(session, selection));
         let (sources, ground) = match &selection.tables {
             Some(names) => {
                 let ground = claims(session, job, names).and_then(|claims| prepare(&claims));
@@ -100,7 +104,12 @@ pub fn plan(
             (None, Err(error)) => Err(problem(format!("{error:#}"), hint_of(error))),
             (None, Ok((table, route))) => plan_scope(session, job, &ground.survey, table, route, tenant),
         };
-        Planned { table: inspected.source.name.clone(), tenant: tenant.map(Into::into), plan }
+        Planned {
+            table: inspected.source.name.clone(),
+            target: inspected.target_name.clone(),
+            tenant: tenant.map(Into::into),
+            plan,
+        }
     });
     cancel::check()?;
     scopes.sort_by_key(|scope| {

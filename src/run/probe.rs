@@ -56,11 +56,7 @@ pub fn probe(session: &Session, job: &CopyJob, table: &Inspected) -> Result<Prob
         let row = single(rows?)?;
         for (index, column) in columns.iter().enumerate() {
             let (bits, needs) = (row.number::<u64>(index)?, probed.entry(column.name.clone()).or_default());
-            *needs = Needs {
-                null: needs.null || bits & 1 != 0,
-                far_dates: needs.far_dates || bits & 2 != 0,
-                text: needs.text || bits & 4 != 0,
-            };
+            *needs = needs.and(Needs { null: bits & 1 != 0, far_dates: bits & 2 != 0, text: bits & 4 != 0 });
         }
     }
     Ok(probed)

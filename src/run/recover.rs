@@ -4,19 +4,19 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::inspect;
-use super::ledger::{Entry, Ledger, Outcome};
+use super::changes::Changes;
+use super::ledger::{Ledger, Outcome};
 use super::lock::{self, Claimed};
-use super::publish::{self, Publisher};
+use super::publish;
+use super::repair::repair;
 use super::resume::FINISHED;
 use super::session::Session;
-use super::shards::ShardLinks;
 use crate::clickhouse::connection::{Connection, query_prefix};
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::{OWN_PREFIX, TableName};
-use crate::plan::publish::{Publication, Step};
+use crate::plan::publish::Step;
 use crate::plan::staging::{STAGING, Stem, drop_tables};
-use crate::problem::{Problem, is_lost};
+use crate::problem::Problem;
 use crate::{cancel, console};
 
 /// How long a run of another scope leaves tables that their own rerun could still use.
@@ -65,7 +65,13 @@ pub struct Recovered {
 }
 
 /// `scopes` are locked by this run, so no other live run has tables for them.
-pub fn recover(session: &Session, ledger: &Ledger, scopes: &[Claimed], resume: bool) -> Result<Recovered> {
+pub fn recover(
+    session: &Session,
+    ledger: &Ledger,
+    scopes: &[Claimed],
+    resume: bool,
+    changes: &Changes,
+) -> Result<Recovered> {
     let (clickhouse, mut recovered) = (&session.clickhouse, Recovered::default());
     let mut dead = working_tables(clickhouse, session.work_database())?;
     if dead.is_empty() {
@@ -106,7 +112,7 @@ pub fn recover(session: &Session, ledger: &Ledger, scopes: &[Claimed], resume: b
         let drop = match unfinished {
             Some(entry) if is_ours => {
                 recovered.touched = true;
-                repair(session, ledger, entry, table)?;
+                repair(session, ledger, entry, table, changes)?;
                 true
             }
             // Only its own rerun can make that scope whole again.
@@ -165,53 +171,4 @@ pub fn stop_reads(session: &Session, run: &str) {
     if let Some(direct) = session.reader.direct() {
         direct.kill_marked(&query_prefix(run));
     }
-}
-
-/// Publishes a dead run's verified staging, unless the scope is wholly old or wholly new.
-fn repair(session: &Session, ledger: &Ledger, entry: &Entry, staging: &Leftover) -> Result<()> {
-    let (clickhouse, name) = (&session.clickhouse, entry.target());
-    let catalog = inspect::read_targets(session, std::slice::from_ref(&name))?;
-    let (Some(step), Some(target)) = (entry.step.filter(|step| !step.swaps()), catalog.table(&name)) else {
-        return publish::await_quiet(clickhouse, &staging.stem, &name);
-    };
-    let census = clickhouse.row(&format!(
-        "SELECT count(), toJSONString(groupUniqArray(_partition_id)) FROM {}",
-        staging.name.sql()
-    ))?;
-    let partitions: Vec<String> = serde_json::from_str(&census.text(1))?;
-    let publication = Publication {
-        step,
-        target,
-        stem: &staging.stem,
-        staging: &staging.name,
-        scope: &entry.scope,
-        rows: entry.rows,
-        partitions: &partitions,
-    };
-    let shards = ShardLinks::open(session, target, &entry.scope)?;
-    let mut publisher = Publisher::new(clickhouse, &shards, publication, "", entry.replaced);
-    publisher.take_over()?;
-    let found = clickhouse.count(&target.live(&entry.scope))?;
-    if found != entry.rows && found != entry.replaced && census.number::<u64>(0)? == entry.rows {
-        console::log(&format!(
-            "repairing {name} from the staging of run {}, which died while publishing",
-            entry.run
-        ));
-        let fits = match publication.deletes_in_background() {
-            true => clickhouse.execute(&publisher.publication().structure_check()),
-            false => Ok(()),
-        };
-        match fits.and_then(|()| cancel::shielded(|| publisher.publish())) {
-            // It stays a row of the dead run, with its age: these are not fresh rows.
-            Ok(()) => ledger.write(&Entry {
-                command: "repair".into(),
-                who: session.who.clone(),
-                ..entry.clone()
-            })?,
-            Err(error) if is_lost(&error) || error.is::<cancel::Interrupted>() => return Err(error),
-            // The table has changed since, or the like. The fresh copy that follows replaces the scope.
-            Err(error) => console::note(&format!("that staging no longer fits: {error:#}")),
-        }
-    }
-    publisher.clear()
 }

@@ -8,6 +8,7 @@ use super::recover::Leftover;
 use crate::clickhouse::schema::TableName;
 use crate::mysql::select::Condition;
 use crate::plan::copy::CopyPlan;
+use crate::plan::saved::plan_fingerprint;
 use crate::plan::staging::{Stem, fingerprint};
 
 /// Starts the role in the name of a piece whose load is complete.
@@ -36,21 +37,12 @@ impl Label {
 
 /// Equal for two plans that put the same rows into the same columns, by either route.
 fn identity(plan: &CopyPlan) -> String {
-    let (table, source) = (&plan.table, plan.table.source());
-    let casts: Vec<_> =
-        table.columns.iter().map(|column| (&column.source, column.value(), column.refused())).collect();
-    fingerprint(&format!(
-        "{:?}",
-        (
-            &plan.source_identity,
-            source.sql(),
-            &source.columns,
-            &plan.scope.source,
-            casts,
-            &table.target.columns,
-            &table.target.engine
-        )
-    ))
+    let (table, target) = (&plan.table, &plan.table.target);
+    let casts =
+        table.columns.iter().flat_map(|column| [column.value(), column.refused().unwrap_or_default()]);
+    let rows = [plan.source_identity.clone(), plan_fingerprint(plan), plan.scope.source.mysql()];
+    let shape = target.columns.iter().map(|column| column.definition()).chain([target.engine.sql()]);
+    fingerprint(&casts.chain(rows).chain(shape).collect::<Vec<_>>().join("\n"))
 }
 
 pub struct Resumed {

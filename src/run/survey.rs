@@ -5,18 +5,21 @@ use std::thread;
 use anyhow::Result;
 
 use super::inspect;
-use super::ledger::{History, Ledger};
+use super::ledger::{self, History, Ledger};
 use super::session::Session;
-use crate::clickhouse::catalog::Catalog;
+use crate::clickhouse::catalog::{Catalog, IN_LOCAL_DATABASE};
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::TableName;
-use crate::parallel::finish;
+use crate::parallel::{self, finish};
+use crate::problem::server_code;
 use crate::row::Row;
 use crate::run::mutations;
 
 pub struct Survey {
     pub catalog: Catalog,
     pub history: History,
+    /// For targets that the ledger does not know: what the ledgers of other work databases say.
+    pub elsewhere: History,
     /// `None` where the grants do not let us see.
     pub free_bytes: Option<u64>,
     /// Database and table of each row policy. An empty table stands for the whole database.
@@ -47,12 +50,21 @@ impl Survey {
             Ok(Self {
                 catalog: inspect::read_targets(session, targets)?,
                 history: finish(history)?,
+                elsewhere: History::default(),
                 free_bytes: finish(disks)?.and_then(|rows| rows.first()?.optional(0)),
                 policies: finish(policies)?,
                 mutating: finish(mutating)?.unwrap_or_default().iter().map(|row| row.text(0)).collect(),
                 partly_hidden: Vec::new(),
             })
         })?;
+        let is_unrecorded = |target: &&TableName| {
+            survey.catalog.table(target).is_some_and(|table| table.total_rows != Some(0))
+                && !survey.history.0.iter().any(|entry| entry.target() == **target)
+        };
+        let unrecorded: Vec<TableName> = targets.iter().filter(is_unrecorded).cloned().collect();
+        if !unrecorded.is_empty() {
+            survey.elsewhere = other_ledgers(session, &unrecorded)?;
+        }
         for target in targets {
             if survey.has_row_policy(target) && hides_rows(session, target)? {
                 survey.partly_hidden.push(target.clone());
@@ -69,6 +81,24 @@ impl Survey {
     pub fn has_row_policy(&self, table: &TableName) -> bool {
         self.policies.iter().flatten().any(|row| row.text(0) == table.database && row.text(1) == table.table)
     }
+}
+
+/// A run that has lost its config has lost its `work_database` too.
+fn other_ledgers(session: &Session, targets: &[TableName]) -> Result<History> {
+    const AT_ONCE: usize = 8;
+    let databases = session.clickhouse.rows(&format!(
+        "SELECT database FROM system.tables WHERE name = '{}' AND database != {} AND {IN_LOCAL_DATABASE}",
+        ledger::NAME,
+        quote::text(session.work_database())
+    ))?;
+    let read = |database: &Row| match Ledger::new(&session.clickhouse, &database.text(0)).latest(targets) {
+        Err(error) if server_code(&error).is_some() => Ok(Vec::new()),
+        history => history.map(|history| history.0),
+    };
+    let mut entries =
+        parallel::map(&databases, AT_ONCE, read).into_iter().collect::<Result<Vec<_>>>()?.concat();
+    entries.sort_by_key(|entry| std::cmp::Reverse(entry.at_micros));
+    Ok(History(entries))
 }
 
 /// Inserts and merges move the stored total, but only a policy keeps our count below it on both sides.

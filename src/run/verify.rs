@@ -28,6 +28,8 @@ pub struct Comparison {
     pub mysql_rows: u64,
     /// `None` if the table is missing.
     pub clickhouse_rows: Option<u64>,
+    /// Whether either side has a row of the tenant. `None` for a whole table.
+    pub tenant_found: Option<bool>,
     /// `None` without `--checksum`.
     pub checksum_matches: Option<bool>,
     pub differences: Vec<Difference>,
@@ -103,6 +105,8 @@ fn verify(
         }
     };
     let matches = source_rows == target_rows && comparison.checksum_matches != Some(false);
+    // With a note, not all rows were counted.
+    comparison.tenant_found = tenant.map(|_| source_rows + target_rows > 0 || !comparison.notes.is_empty());
     Ok(Comparison { matches, mysql_rows: source_rows, clickhouse_rows: Some(target_rows), ..comparison })
 }
 

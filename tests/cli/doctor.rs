@@ -72,7 +72,7 @@ fn it_goes_on_after_a_failed_check() {
 fn it_agrees_with_copy_on_refusals() {
     let pair = database();
     seed(&pair);
-    pair.clickhouse("INSERT INTO patient SELECT 100 + number, 42 FROM numbers(9)");
+    pair.clickhouse("INSERT INTO patient SELECT 100 + number, 42 FROM numbers(90)");
     let cli = Cli::new(&pair);
     for command in ["doctor", "copy"] {
         cli.run(&format!("{command} --table patient --tenant 42")).refused().says("--allow-shrink");

@@ -5,20 +5,41 @@ use crate::support::{Cli, MYSQL_URL, assert_no_staging, clickhouse_tables, datab
 
 #[test]
 fn a_source_with_under_half_the_rows_needs_allow_shrink() {
-    let pair = contacts(30);
+    let pair = contacts(1200);
     let cli = Cli::new(&pair);
     cli.run(COPY).ok();
-    pair.mysql("DELETE FROM contacts WHERE id > 15");
+    pair.mysql("DELETE FROM contacts WHERE id > 600");
     cli.run(COPY).ok();
 
-    for kept in [6, 0] {
+    for kept in [240, 0] {
         let before = fingerprint(&pair, "1");
         pair.mysql(&format!("DELETE FROM contacts WHERE id > {kept}"));
-        cli.run(COPY).refused().says("--allow-shrink");
+        let refusal = cli.run(COPY);
         assert_eq!(fingerprint(&pair, "1"), before);
         assert_no_staging(&pair);
-        cli.run(&format!("{COPY} --allow-shrink")).ok();
+        match kept {
+            0 => Cli::new(&pair)
+                .config(&format!("[tables.contacts]\n{}", refusal.hinted("set ", " for it")))
+                .run(COPY),
+            _ => cli.run(&format!("{COPY} {}", refusal.hinted_flag())),
+        }
+        .ok();
         assert_tenant_matches(&pair, 42);
+    }
+}
+
+#[test]
+fn a_small_scope_may_shrink_or_empty_unless_its_table_says_otherwise() {
+    let pair = contacts(5);
+    let cli = Cli::new(&pair);
+    cli.run(COPY).ok();
+    for kept in [1, 0] {
+        pair.mysql(&format!("DELETE FROM contacts WHERE id > {kept}"));
+        let before = fingerprint(&pair, "1");
+        Cli::new(&pair).config("tables.contacts.allow_shrink = 0").run(COPY).refused().says("--allow-shrink");
+        assert_eq!(fingerprint(&pair, "1"), before);
+        cli.run(COPY).ok();
+        assert_eq!(pair.clickhouse("SELECT countIf(org_id = '42') FROM contacts"), kept.to_string());
     }
 }
 
@@ -26,14 +47,16 @@ fn a_source_with_under_half_the_rows_needs_allow_shrink() {
 fn a_whole_table_copy_over_rows_of_others_needs_replace() {
     let pair = contacts(30);
     let cli = Cli::new(&pair);
-    cli.run("copy --table contacts").refused().says("--replace");
+    let flag = cli.run("copy --table contacts").hinted_flag();
     assert_eq!(pair.clickhouse("SELECT count() FROM contacts"), "5");
-    cli.run("copy --table contacts --replace").ok();
+    cli.run(&format!("copy --table contacts {flag}")).ok();
     cli.run("copy --table contacts").ok();
     assert_eq!(pair.clickhouse("SELECT count() FROM contacts"), "30");
 
     pair.clickhouse("INSERT INTO contacts (id, org_id) VALUES (99, 'theirs')");
     cli.run("copy --table contacts").refused().says("--replace");
+    assert_eq!(pair.clickhouse("SELECT count() FROM contacts"), "31");
+    cli.run(COPY).ok();
     assert_eq!(pair.clickhouse("SELECT count() FROM contacts"), "31");
 }
 
@@ -108,4 +131,22 @@ fn a_missing_target_with_a_namesake_elsewhere_needs_create() {
     pair.clickhouse("DROP TABLE namesake");
     elsewhere.clickhouse("TRUNCATE TABLE namesake");
     cli.run("copy --table namesake").ok();
+}
+
+#[test]
+fn a_namesake_with_other_columns_is_no_obstacle() {
+    let (pair, elsewhere) = (database(), database());
+    pair.mysql("CREATE TABLE homonym (id INT PRIMARY KEY, org_id INT, name TEXT, at DATE); INSERT INTO homonym (id) VALUES (1)");
+    for (columns, is_its_copy) in [
+        ("1 AS id, 'x' AS message, 2 AS level", false),
+        ("1 AS id, 2 AS org_id, 'x' AS message", false),
+        ("1 AS id", false),
+        ("1 AS ID, 2 AS org_id, 'x' AS name, 3 AS _sync_version", true),
+    ] {
+        elsewhere
+            .clickhouse(&format!("CREATE OR REPLACE TABLE homonym ORDER BY tuple() AS SELECT {columns}"));
+        pair.clickhouse("DROP TABLE IF EXISTS homonym");
+        Cli::new(&pair).run("copy --table homonym").exits(if is_its_copy { 2 } else { 0 });
+        assert_eq!(pair.try_clickhouse("SELECT id FROM homonym").is_ok_and(|id| id == "1"), !is_its_copy);
+    }
 }

@@ -248,6 +248,22 @@ impl Outcome {
         self
     }
 
+    /// What the refusal's hint has between two texts.
+    #[track_caller]
+    pub fn hinted(&self, before: &str, after: &str) -> String {
+        let hint = self.refused().stderr.split_once("hint:").map_or("", |(_, hint)| hint);
+        let found = hint.split_once(before).and_then(|(_, rest)| rest.split_once(after));
+        found.unwrap_or_else(|| panic!("the hint has no {before:?}...{after:?}\n{self}")).0.into()
+    }
+
+    /// The flag that the refusal's hint says to pass.
+    #[track_caller]
+    pub fn hinted_flag(&self) -> String {
+        let (_, rest) =
+            self.refused().stderr.split_once("pass --").unwrap_or_else(|| panic!("no flag\n{self}"));
+        format!("--{}", rest.split(|c: char| c != '-' && !c.is_ascii_lowercase()).next().unwrap())
+    }
+
     /// Stdout, which must be one JSON document.
     #[track_caller]
     pub fn json(&self) -> serde_json::Value {

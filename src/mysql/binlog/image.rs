@@ -6,6 +6,7 @@ use mysql::binlog::events::{RowsEventData, TableMapEvent};
 use mysql::consts::ColumnType;
 
 use super::value::Stored;
+use crate::mysql::schema::SourceColumn;
 
 /// The columns of a table, as logged.
 pub struct Layout(pub Vec<Stored>);
@@ -26,9 +27,20 @@ impl Layout {
         let column = |index| {
             let meta = map.get_column_metadata(index)?;
             let meta = [0, 1].map(|at| meta.get(at).copied().unwrap_or(0));
-            Some(Stored { kind: map.get_column_type(index).ok()??, meta })
+            Some(Stored {
+                kind: map.get_column_type(index).ok()??,
+                meta,
+                nullable: *map.null_bitmask().get(index)?,
+            })
         };
         (0..map.columns_count() as usize).map(column).collect::<Option<_>>().map(Self)
+    }
+
+    /// The first of the catalog's columns that is not logged where, and as, the catalog has it.
+    pub fn misfit<'c>(&self, columns: &'c [SourceColumn]) -> Option<&'c SourceColumn> {
+        columns
+            .iter()
+            .find(|column| self.0.get(column.declared.position).is_none_or(|logged| !logged.is(column)))
     }
 
     /// Calls `visit` with each row's images before and after. `None` if the event cannot be read.

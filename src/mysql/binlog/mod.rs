@@ -2,7 +2,8 @@
 
 mod image;
 pub mod scan;
-mod statement;
+pub mod stamp;
+pub mod statement;
 pub mod table;
 mod value;
 mod visibility;
@@ -14,6 +15,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use self::stamp::Stamp;
 use super::direct::Direct;
 use super::reader::Reader;
 use super::replica::Replication;
@@ -43,6 +45,18 @@ impl fmt::Display for Position {
     }
 }
 
+/// Where a scope goes on from in the binlog, and what must be known of the time before.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bookmark {
+    #[serde(flatten)]
+    pub position: Position,
+    pub stamp: Stamp,
+    /// The XA transactions that were prepared by then, and hold none of the scope's rows.
+    pub unrelated_xa: Vec<String>,
+    /// Whether all that was logged by then was known to be visible before the rows were read.
+    pub awaited: bool,
+}
+
 /// A binlog that holds every change of rows, and that we may read.
 #[derive(Clone)]
 pub struct Binlog {
@@ -51,8 +65,6 @@ pub struct Binlog {
     ordered_commits: bool,
     logs_cascades: bool,
     ignores_case: bool,
-    /// Whether the catalog may leave out a first column that the server generated.
-    hides_keys: bool,
     commit_delay_micros: u64,
     /// Whether [`Self::await_commits`] has returned.
     awaited: Arc<Mutex<bool>>,
@@ -78,7 +90,6 @@ impl Binlog {
             "binlog_group_commit_sync_delay",
             "innodb_native_foreign_keys",
             "lower_case_table_names",
-            "show_gipk_in_create_table_and_information_schema",
         ];
         let variables = retry::when_lost(|| variables::global_variables(&reader.link, &names))?;
         let get = |name: &str| variables.get(name).map_or("", String::as_str);
@@ -132,7 +143,6 @@ impl Binlog {
             ordered_commits: get("binlog_order_commits") != "OFF",
             logs_cascades: get("innodb_native_foreign_keys") == "OFF" && !is_replica,
             ignores_case: get("lower_case_table_names") != "0",
-            hides_keys: get("show_gipk_in_create_table_and_information_schema") == "OFF",
             awaited: Arc::default(),
             commit_delay_micros: get("binlog_group_commit_sync_delay").parse().unwrap_or(0),
         };
@@ -146,9 +156,10 @@ impl Binlog {
     }
 }
 
-/// Fails, with the fix, unless `sync` can follow this server's binlog.
-pub fn check(reader: &Reader) -> Result<()> {
+/// Fails, with the fix, unless this server's binlog can be followed.
+pub fn check(reader: &Reader) -> Result<Binlog> {
     let binlog = Binlog::open(reader, super::replica::replication(reader)?)??;
     let scanned = binlog.scan(Vec::new())?;
-    scanned.end.map(drop).map_err(|gap| Problem::new(gap, format!("{GRANT}, {OR_VERSIONS}")).into())
+    scanned.end.map_err(|gap| Problem::new(gap, format!("{GRANT}, {OR_VERSIONS}")))?;
+    Ok(binlog)
 }

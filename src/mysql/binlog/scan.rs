@@ -6,6 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use mysql::binlog::events::{Event, EventData, FormatDescriptionEvent, RowsEventData, TableMapEvent};
 use mysql::binlog::{EventFlags, EventType};
+use mysql::prelude::Queryable;
 use mysql::{BinlogDumpFlags, BinlogRequest};
 
 use super::image::{Image, Layout};
@@ -26,6 +27,7 @@ const UNORDERED_COMMITS: usize = 200;
 const ACCESS_DENIED: [u32; 2] = [1045, 1227];
 /// MariaDB's annotations, checkpoints, transaction ids and start of encryption.
 const MARIADB_NOTES: std::ops::RangeInclusive<u8> = 160..=164;
+const MARIADB_TRANSACTION: u8 = 162;
 const MARIADB_COMPRESSED_ROWS: std::ops::RangeInclusive<u8> = 166..=171;
 
 pub struct Scanned {
@@ -68,6 +70,8 @@ impl Binlog {
                 .with_filename(files[start.0].0.as_bytes())
                 .with_pos(offset.context("a binlog file is larger than 4 GiB")?)
                 .with_flags(BinlogDumpFlags::BINLOG_DUMP_NON_BLOCK);
+            // Else MariaDB rewrites its events for an old replica, and fails at those of XA.
+            conn.query_drop("SET @mariadb_slave_capability = 4").map_err(classify)?;
             // The stream uses its connection up, and the pool gets another.
             let stream = std::mem::replace(conn, binlog.direct.connect()?).get_binlog_stream(request);
             let (mut file_begun, mut heard) = (None, Instant::now());
@@ -125,6 +129,7 @@ impl<'a> Pass<'a> {
     fn new(binlog: &'a Binlog, watches: Vec<Watch>, files: &[(String, u64)]) -> Self {
         let scope = |watch: Watch| {
             let (from, mut seen) = (&watch.from, Seen::default());
+            seen.xa.open = watch.unrelated_xa.iter().map(|id| (id.clone(), false)).collect();
             let file = files.iter().position(|(name, size)| *name == from.file && *size >= from.offset);
             if file.is_none() {
                 seen.give_up(format!("the saved position {from} was purged from the binlog"));
@@ -138,12 +143,18 @@ impl<'a> Pass<'a> {
         self.scopes.iter_mut().filter(|(.., seen)| seen.gap.is_none())
     }
 
-    /// Gives up each scope that the next event is new to, and for which `gap` has a reason.
-    fn give_up(&mut self, gap: impl Fn(&Watch) -> Option<Gap>) {
+    /// The open scopes that the next event is new to.
+    fn reached(&mut self) -> impl Iterator<Item = (&Watch, &mut Seen)> {
         let at = self.at;
-        for (_, watch, seen) in self.open().filter(|(from, ..)| *from <= at) {
-            gap(watch).into_iter().for_each(|gap| seen.give_up(gap));
-        }
+        self.open().filter(move |(from, ..)| *from <= at).map(|(_, watch, seen)| (&*watch, seen))
+    }
+
+    fn give_up(&mut self, gap: &str) {
+        self.reached().for_each(|(_, seen)| seen.give_up(gap));
+    }
+
+    fn begin_transaction(&mut self) {
+        self.reached().for_each(|(_, seen)| seen.xa.is_touching = false);
     }
 
     fn enter_file(&mut self, begun: u32) {
@@ -160,7 +171,12 @@ impl<'a> Pass<'a> {
         use EventType::*;
         let header = event.header();
         match header.event_type() {
-            Ok(GTID_EVENT | ANONYMOUS_GTID_EVENT | GTID_TAGGED_LOG_EVENT | PREVIOUS_GTIDS_EVENT) => {}
+            Ok(GTID_EVENT | ANONYMOUS_GTID_EVENT | GTID_TAGGED_LOG_EVENT) => self.begin_transaction(),
+            // The first byte says that it is committed in one phase, so that no XA COMMIT follows.
+            Ok(XA_PREPARE_LOG_EVENT) if event.data().first() == Some(&1) => {
+                self.reached().for_each(|(_, seen)| drop(seen.xa.open.pop()))
+            }
+            Ok(XA_PREPARE_LOG_EVENT | PREVIOUS_GTIDS_EVENT) => {}
             Ok(XID_EVENT | ROTATE_EVENT | FORMAT_DESCRIPTION_EVENT | ROWS_QUERY_EVENT) => {}
             Ok(_) => match event.read_data()? {
                 Some(EventData::TableMapEvent(map)) => self.map(&map),
@@ -168,7 +184,7 @@ impl<'a> Pass<'a> {
                 Some(EventData::QueryEvent(query)) => self.statement(&query.schema(), &query.query()),
                 Some(EventData::ExecuteLoadQueryEvent(load)) => self.statement(&load.schema(), &load.query()),
                 Some(EventData::IncidentEvent(_)) => {
-                    self.give_up(|_| Some("the server logged that changes were lost from its binlog".into()))
+                    self.give_up("the server logged that changes were lost from its binlog")
                 }
                 Some(EventData::TransactionPayloadEvent(payload)) => {
                     let mut footer = event.fde().footer();
@@ -181,6 +197,7 @@ impl<'a> Pass<'a> {
                 }
                 _ => {}
             },
+            Err(_) if header.event_type_raw() == MARIADB_TRANSACTION => self.begin_transaction(),
             Err(_) if header.flags().contains(EventFlags::LOG_EVENT_IGNORABLE_F) => {}
             Err(_) if MARIADB_NOTES.contains(&header.event_type_raw()) => {}
             Err(_)
@@ -189,7 +206,7 @@ impl<'a> Pass<'a> {
                         .data()
                         .get(..6)
                         .is_some_and(|id| !self.mapped.contains_key(&little_endian(id))) => {}
-            Err(_) => self.give_up(|_| Some("the binlog holds compressed or unknown events".into())),
+            Err(_) => self.give_up("the binlog holds compressed or unknown events"),
         }
         Ok(())
     }
@@ -197,7 +214,7 @@ impl<'a> Pass<'a> {
     fn statement(&mut self, database: &str, text: &str) {
         let statement = Statement::new(database, text);
         if !statement.is_harmless() {
-            self.give_up(|watch| watch.tables().find_map(|(database, table)| statement.gap(database, table)));
+            self.reached().for_each(|(watch, seen)| watch.note_statement(seen, &statement));
         }
     }
 
@@ -231,11 +248,17 @@ impl<'a> Pass<'a> {
                 layout.as_ref().and_then(|layout| layout.rows(event, visit)).is_none() || found
             };
             if event.columns_before_image().is_some() && parents.any(cascades) {
-                seen.give_up(format!(
-                    "a foreign key cascades from {table}, which changed, and the server does not log cascades"
-                ));
+                (seen.cascades, seen.xa.is_touching) = (true, true);
             }
             if (&watch.database, &watch.table) != (database, table) {
+                continue;
+            }
+            seen.has_rows = true;
+            if let Some(column) = layout.as_ref().and_then(|layout| layout.misfit(&watch.columns)) {
+                seen.give_up(format!(
+                    "the binlog's rows of {table} do not have the catalog's column {}, as after DDL",
+                    column.name
+                ));
                 continue;
             }
             let (mut last, others) = (None, bytes.saturating_sub(seen.bytes));
@@ -252,7 +275,7 @@ impl<'a> Pass<'a> {
                 ));
             }
             if others + seen.bytes > MOST_BYTES {
-                seen.give_up("too many rows changed to keep their keys in memory");
+                seen.drop_keys("too many rows changed to keep their keys in memory");
             }
             bytes = others + seen.bytes;
         }

@@ -1,10 +1,12 @@
 //! What can change a table's rows, or what a scope reads of them, without a row event.
 
+use std::fmt;
+
 use anyhow::Result;
 
+use super::Binlog;
 use super::image::{Field, Image};
 use super::statement::names;
-use super::{Binlog, Gap};
 use crate::mysql::quote;
 use crate::mysql::schema::{SourceTable, same_name};
 use crate::problem::server_code;
@@ -33,6 +35,28 @@ const NOT_OF_THE_ROW: [&str; 19] = [
     "uuid(",
     "uuid_short",
 ];
+
+/// Why the binlog does not tell of every change to a table.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unfollowed {
+    /// The user may not see this table's definition: ours, or one that cascades into ours.
+    Hidden {
+        database: String,
+        table: String,
+    },
+    Engine(&'static str),
+    UnreadKey,
+}
+
+impl fmt::Display for Unfollowed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hidden { table, .. } => write!(f, "the MySQL user may not see the foreign keys of {table}"),
+            Self::Engine(engine) => write!(f, "the rows of a {engine} table change without the binlog"),
+            Self::UnreadKey => f.write_str("a foreign key cascades from a table whose name cannot be read"),
+        }
+    }
+}
 
 /// A table from which a foreign key carries changes to ours.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -84,12 +108,7 @@ fn quoted_names(text: &str, end: char) -> (Vec<String>, String) {
 
 impl Binlog {
     /// The tables whose changes cascade into this one unlogged, or why it cannot be followed at all.
-    pub fn parents(&self, table: &SourceTable) -> Result<Result<Vec<Parent>, Gap>> {
-        if self.hides_keys && table.key().is_some_and(|key| key.name != "PRIMARY") {
-            return Ok(Err(
-                "the server may hide a generated primary key, so the logged columns are not known".into(),
-            ));
-        }
+    pub fn parents(&self, table: &SourceTable) -> Result<Result<Vec<Parent>, Unfollowed>> {
         let mut parents: Vec<Parent> = Vec::new();
         let mut open = vec![(table.database.clone(), table.name.clone())];
         let mut is_ours = true;
@@ -98,14 +117,14 @@ impl Binlog {
             let definition =
                 match self.direct.batch(&[format!("SHOW CREATE TABLE {}", quote::table(&database, &name))]) {
                     Err(error) if server_code(&error).is_some() => {
-                        return Ok(Err(format!("the MySQL user may not see the foreign keys of {name}")));
+                        return Ok(Err(Unfollowed::Hidden { database, table: name }));
                     }
                     other => other?.concat().first().map(|row| row.text(1)).unwrap_or_default(),
                 };
             let has_engine =
                 |engine: &&str| definition.to_uppercase().contains(&format!("\n) ENGINE={engine}"));
             if let Some(engine) = UNLOGGED_ENGINES.into_iter().find(has_engine).filter(|_| is_ours) {
-                return Ok(Err(format!("the rows of a {engine} table change without the binlog")));
+                return Ok(Err(Unfollowed::Engine(engine)));
             }
             is_ours = false;
             let constraints =
@@ -120,9 +139,9 @@ impl Binlog {
                     _ if !on_delete && !on_update => continue,
                     [table] => (database.clone(), table.clone()),
                     [database, table] => (database.clone(), table.clone()),
-                    _ => return Ok(Err("a foreign key cascades, which this server does not log".into())),
+                    _ => return Ok(Err(Unfollowed::UnreadKey)),
                 };
-                let referenced = match on_update && !self.hides_keys {
+                let referenced = match on_update {
                     true => self.places(&database, &table, &quoted_names(&columns, ')').0)?,
                     false => None,
                 };

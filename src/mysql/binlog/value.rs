@@ -2,12 +2,14 @@
 
 use mysql::consts::ColumnType::{self, *};
 
+use crate::mysql::schema::SourceColumn;
 use crate::mysql::types::{Kind, SourceType};
 
 /// A column as a table map describes it.
 pub struct Stored {
     pub kind: ColumnType,
     pub meta: [u8; 2],
+    pub nullable: bool,
 }
 
 /// The bytes that so many decimal digits take, up to a whole group of nine.
@@ -47,6 +49,42 @@ impl Stored {
             _ => return None,
         };
         data.split_off(..length)
+    }
+
+    /// Whether the catalog's column would be logged as this one.
+    pub fn is(&self, column: &SourceColumn) -> bool {
+        let is_same_type = match (&column.kind.kind, self.kind) {
+            (Kind::Integer(integer), logged) => matches!(
+                (integer.bits, logged),
+                (8, MYSQL_TYPE_TINY)
+                    | (16, MYSQL_TYPE_SHORT)
+                    | (24, MYSQL_TYPE_INT24)
+                    | (32, MYSQL_TYPE_LONG)
+                    | (64, MYSQL_TYPE_LONGLONG)
+            ),
+            (&Kind::Decimal { precision, scale }, MYSQL_TYPE_NEWDECIMAL) => self.meta == [precision, scale],
+            (Kind::DateTime { digits }, MYSQL_TYPE_DATETIME2)
+            | (Kind::Timestamp { digits }, MYSQL_TYPE_TIMESTAMP2)
+            | (Kind::Time { digits }, MYSQL_TYPE_TIME2) => self.meta[0] == *digits,
+            (Kind::Text | Kind::Binary { .. }, MYSQL_TYPE_BLOB) => column.kind.is_large(),
+            (Kind::Text | Kind::Binary { .. }, MYSQL_TYPE_STRING | MYSQL_TYPE_VARCHAR) => {
+                !column.kind.is_large()
+            }
+            (Kind::Bit(_), MYSQL_TYPE_BIT)
+            | (Kind::Year, MYSQL_TYPE_YEAR)
+            | (Kind::Float, MYSQL_TYPE_FLOAT)
+            | (Kind::Double, MYSQL_TYPE_DOUBLE)
+            | (Kind::Date, MYSQL_TYPE_NEWDATE)
+            | (Kind::Enum(_), MYSQL_TYPE_ENUM)
+            | (Kind::Set, MYSQL_TYPE_SET)
+            | (Kind::Json, MYSQL_TYPE_JSON)
+            | (Kind::Geometry, MYSQL_TYPE_GEOMETRY)
+            | (Kind::Vector, MYSQL_TYPE_VECTOR)
+            | (Kind::Uuid | Kind::Inet4 | Kind::Inet6, MYSQL_TYPE_STRING)
+            | (Kind::Unknown, _) => true,
+            _ => false,
+        };
+        is_same_type && self.nullable == column.nullable
     }
 
     /// The field as the text of a load's statement, but text stays in its own character set.

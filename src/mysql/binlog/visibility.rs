@@ -47,29 +47,31 @@ impl Binlog {
     /// Waits until all that was logged at the first call is visible, in tables whose keys we have not read.
     pub fn await_commits(&self) -> Result<()> {
         let mut awaited = self.awaited.lock().unwrap();
-        if !*awaited {
-            self.watch_commits()?;
-            *awaited = true;
+        if !*awaited && !self.watch_commits()? {
+            self.outwait_commits()?;
         }
+        *awaited = true;
         Ok(())
     }
 
-    fn watch_commits(&self) -> Result<()> {
+    /// Whether the commits that are in progress now were seen to end. It is a quick no where the
+    /// server does not show them.
+    pub fn watch_commits(&self) -> Result<bool> {
         let mut committing = match self.direct.batch(&[IS_WATCHED.into(), COMMITTING.into()]) {
             Ok(mut answers) if !answers[0].is_empty() => answers.remove(1),
             Err(error) if server_code(&error).is_none() => return Err(error),
-            _ => return self.outwait_commits(),
+            _ => return Ok(false),
         };
         // A busy session may be seen in one commit after another, but not for ever.
         for _ in 0..(UNSEEN_COMMIT.as_millis() / POLL.as_millis()) {
             if committing.is_empty() {
-                return Ok(());
+                return Ok(true);
             }
             cancel::sleep(POLL)?;
             let now: Vec<Row> = self.direct.batch(&[COMMITTING.into()])?.concat();
             committing.retain(|lock| now.contains(lock));
         }
-        self.outwait_commits()
+        Ok(false)
     }
 
     /// Waits out the two delays that a server can be set to put between logging and committing.

@@ -1,8 +1,9 @@
 //! What one scope takes from the binlog: the keys of its rows, or the reason why that is not enough.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 
 use super::image::{Field, Image, Layout};
+use super::statement::{Effect, Statement, Xa};
 use super::table::Parent;
 use super::{Gap, Position};
 use crate::mysql::changed::RowKey;
@@ -26,8 +27,8 @@ impl Column {
             Kind::Enum(labels) => labels,
             _ => Vec::new(),
         };
+        let index = among.iter().find(|other| other.sql == column.sql)?.declared.position;
         // The catalog prints `?` for characters that it cannot show.
-        let index = among.iter().position(|other| other.sql == column.sql)?;
         (!labels.iter().any(|label| label.contains('?'))).then(|| Self {
             index,
             kind: column.kind.clone(),
@@ -51,35 +52,94 @@ impl Column {
 #[derive(Clone)]
 pub struct Watch {
     pub from: Position,
+    /// The XA transactions prepared before that, which hold none of the scope's rows.
+    pub unrelated_xa: Vec<String>,
     pub database: String,
     pub table: String,
+    /// The catalog's columns, against which each logged row's shape is checked.
+    pub columns: Vec<SourceColumn>,
     pub key: Vec<Column>,
     /// The tenant column and the tenant's bytes, where an image can be compared with them.
     pub tenant: Option<(Column, Vec<u8>)>,
     /// Whether an update of any column can bring a row into the scope, or take it out.
     pub filtered: bool,
     pub parents: Vec<Parent>,
-    /// With more keys a reload is cheaper. `None` keeps no keys, and only counts.
-    pub most_keys: Option<usize>,
+    /// With more keys a reload is cheaper.
+    pub most_keys: usize,
+}
+
+/// What the binlog says of one changed key.
+#[derive(Debug, Clone, Copy)]
+pub struct Fate {
+    /// Whether a row with that key is left.
+    pub exists: bool,
+    /// Whether its row was in the scope at first, and has only been updated in place.
+    pub stayed: bool,
 }
 
 #[derive(Default)]
 pub struct Seen {
-    pub keys: HashSet<RowKey>,
+    pub keys: HashMap<RowKey, Fate>,
     /// A key from each of the last events, newest last.
     pub latest: VecDeque<RowKey>,
     /// The changes that can have brought a row into the scope, or taken one out.
     pub moves: u64,
+    /// Those that can have taken one out.
+    pub removals: u64,
     /// Whether a row was updated or deleted while it was surely in the scope.
     pub replaces: bool,
+    /// Whether the table was written to, inside the scope or not.
+    pub has_rows: bool,
+    /// Whether it was built anew with the same rows.
+    pub has_rebuild: bool,
+    /// Whether a change of a parent may have cascaded into it.
+    pub cascades: bool,
+    /// Whether some of the logged changes may have been undone.
+    pub has_rollback: bool,
+    pub xa: XaTransactions,
+    /// Why the keys were dropped, while the counting goes on.
+    pub overflow: Option<Gap>,
     pub gap: Option<Gap>,
     pub bytes: usize,
+}
+
+/// An XA transaction's rows are logged when it is prepared, which may be long before its commit.
+#[derive(Default)]
+pub struct XaTransactions {
+    /// Whether the transaction that is being read, XA or not, concerns the scope.
+    pub is_touching: bool,
+    /// Those that are prepared and still open, oldest first, each with whether it concerns the scope.
+    pub open: Vec<(String, bool)>,
+    /// Whether one that concerns the scope has been committed.
+    pub committed: bool,
+    /// Whether one has been committed whose rows we have not seen.
+    pub committed_unseen: bool,
+}
+
+impl XaTransactions {
+    pub fn unrelated(&self) -> Vec<String> {
+        self.open.iter().filter(|(_, concerns)| !concerns).map(|(id, _)| id.clone()).collect()
+    }
+
+    pub fn holds_rows_back(&self) -> bool {
+        self.open.iter().any(|(_, concerns)| *concerns)
+    }
+
+    /// Whether it concerned the scope, if that is known.
+    fn close(&mut self, id: &str) -> Option<bool> {
+        Some(self.open.remove(self.open.iter().position(|(open, _)| open == id)?).1)
+    }
 }
 
 impl Seen {
     /// Keeps the first reason, and frees the keys.
     pub fn give_up(&mut self, gap: impl Into<Gap>) {
         *self = Self { gap: self.gap.take().or_else(|| Some(gap.into())), ..Self::default() };
+    }
+
+    pub fn drop_keys(&mut self, why: impl Into<Gap>) {
+        (self.keys, self.bytes) = (HashMap::new(), 0);
+        self.overflow.get_or_insert(why.into());
     }
 }
 
@@ -100,6 +160,31 @@ impl Watch {
         }
     }
 
+    pub fn note_statement(&self, seen: &mut Seen, statement: &Statement) {
+        match statement.xa() {
+            Some(Xa::End(id)) => seen.xa.open.push((id.into(), seen.xa.is_touching)),
+            Some(Xa::Rollback(id)) => seen.has_rollback |= seen.xa.close(id) == Some(true),
+            Some(Xa::Commit(id)) => {
+                let concerned = seen.xa.close(id);
+                seen.xa.committed |= concerned == Some(true);
+                seen.xa.committed_unseen |= concerned.is_none();
+                // Its rows of other scopes may have been logged before our start.
+                seen.has_rows = true;
+            }
+            None => {}
+        }
+        match statement.effect(&self.database, &self.table) {
+            Effect::None => {}
+            Effect::Rebuilt => seen.has_rebuild = true,
+            Effect::RolledBack => seen.has_rollback |= seen.xa.is_touching,
+            Effect::Unknown(gap) => return seen.give_up(gap),
+        }
+        // Its keys may have been others than they are now, and its rows of another shape.
+        let is_changed =
+            |parent: &Parent| matches!(statement.effect(&parent.database, &parent.table), Effect::Unknown(_));
+        seen.cascades |= self.parents.iter().any(is_changed);
+    }
+
     /// Takes note of one changed row. Gives a key of it, if it concerns the scope.
     pub fn note(&self, seen: &mut Seen, layout: &Layout, before: &Image, after: &Image) -> Option<RowKey> {
         let sides = [[before, before], [after, before]];
@@ -111,25 +196,43 @@ impl Watch {
         let stays = !self.filtered
             && !before.is_empty()
             && ([was, is] == [Some(true); 2] || self.tenant.as_ref().is_some_and(keeps_tenant));
+        let was_in_scope = was == Some(true) && !self.filtered;
         seen.moves += u64::from(!stays);
-        seen.replaces |= was == Some(true) && !self.filtered;
-        let (most, mut last) = (self.most_keys?, None);
-        for (images, _) in sides.into_iter().zip([was, is]).filter(|(_, holds)| *holds != Some(false)) {
-            let Some(key) =
-                self.key.iter().map(|column| column.read(layout, images)).collect::<Option<RowKey>>()
-            else {
-                seen.give_up("a row image in the binlog does not hold the table's key");
-                return None;
-            };
-            if !seen.keys.contains(&key) {
-                seen.bytes += OVERHEAD + key.iter().map(|part| OVERHEAD + part.len()).sum::<usize>();
-                seen.keys.insert(key.clone());
+        seen.removals += u64::from(!stays && was != Some(false));
+        seen.replaces |= was_in_scope;
+        seen.xa.is_touching = true;
+        if seen.overflow.is_some() {
+            return None;
+        }
+        let key = |images, holds| match holds {
+            Some(false) => Some(None),
+            _ => self
+                .key
+                .iter()
+                .map(|column| column.read(layout, images))
+                .collect::<Option<RowKey>>()
+                .map(Some),
+        };
+        let (Some(old), Some(new)) = (key(sides[0], was), key(sides[1], is)) else {
+            seen.give_up("a row image in the binlog does not hold the table's key");
+            return None;
+        };
+        let stayed = was_in_scope && stays && old == new;
+        let (old, mut last) = (old.filter(|old| Some(old) != new.as_ref()), None);
+        for (key, exists) in
+            [(old, false), (new, true)].into_iter().filter_map(|(key, exists)| Some((key?, exists)))
+        {
+            match seen.keys.get_mut(&key) {
+                Some(fate) => *fate = Fate { exists, stayed: fate.stayed && stayed },
+                None => {
+                    seen.bytes += OVERHEAD + key.iter().map(|part| OVERHEAD + part.len()).sum::<usize>();
+                    seen.keys.insert(key.clone(), Fate { exists, stayed });
+                }
             }
             last = Some(key);
         }
-        if seen.keys.len() > most {
-            seen.give_up(too_many(most));
-            return None;
+        if seen.keys.len() > self.most_keys {
+            seen.drop_keys(too_many(self.most_keys));
         }
         last
     }

@@ -33,6 +33,17 @@ pub enum Lossy {
     Null,
 }
 
+impl Lossy {
+    /// As the config spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Round => "round",
+            Self::Clamp => "clamp",
+            Self::Null => "null",
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Servers<'a> {
     pub mysql: &'a MysqlServer,

@@ -92,9 +92,15 @@ impl Identity {
         self.0.iter().map(item).collect::<Vec<_>>().join(", ")
     }
 
-    /// The target's rows with these keys. They travel as one text, which ClickHouse parses far
-    /// faster than a list, and the condition reads no table, so any shard or replica can run it.
+    /// The target's rows with these keys. The condition reads no table, so any shard or replica can run it.
     pub fn rows(&self, keys: &[RowKey]) -> String {
+        let stored = self.list(|column| quote::name(&column.target.name));
+        format!("({stored}) IN ({})", self.select(&self.cast(), keys))
+    }
+
+    /// Selects `values` over the `v` of each key. Keys travel as one text, which ClickHouse parses far
+    /// faster than a list.
+    pub fn select(&self, values: &str, keys: &[RowKey]) -> String {
         let in_hex = |column: &ColumnPlan| column.rule.wire == Wire::Text;
         let field = |(column, value): (&ColumnPlan, &Vec<u8>)| match in_hex(column) {
             true => hex::encode(value),
@@ -118,9 +124,7 @@ impl Identity {
             .map(|misfit| format!(" AND NOT {misfit}"))
             .collect();
         format!(
-            "({}) IN (SELECT {} FROM (SELECT {} FROM ({})) WHERE 1{misfits})",
-            self.list(|column| quote::name(&column.target.name)),
-            self.cast(),
+            "SELECT {values} FROM (SELECT {} FROM ({})) WHERE 1{misfits}",
             decoded.collect::<Vec<_>>().join(", "),
             listed(keys.iter().map(key))
         )
@@ -128,9 +132,14 @@ impl Identity {
 
     /// The target's rows whose keys have these hashes.
     pub fn hashed_rows(&self, hashes: impl Iterator<Item = u64>) -> String {
-        let hashes = listed(hashes.map(|hash| hash.to_string()));
-        format!("cityHash64({}) IN (SELECT toUInt64(listed) FROM ({hashes}))", self.stored())
+        has_hash(&self.stored(), hashes)
     }
+}
+
+/// Whether the hash of `key`, a list of expressions, is among these.
+pub fn has_hash(key: &str, hashes: impl Iterator<Item = u64>) -> String {
+    let hashes = listed(hashes.map(|hash| hash.to_string()));
+    format!("cityHash64({key}) IN (SELECT toUInt64(listed) FROM ({hashes}) WHERE listed != '')")
 }
 
 /// A query with a row for each item, in the column `listed`.

@@ -24,7 +24,7 @@ pub fn examine(reader: &Reader, endpoint: &MysqlEndpoint) -> Vec<Check> {
 /// Only `sync` reads it, and can do without.
 fn binlog(reader: &Reader, endpoint: &MysqlEndpoint) -> Check {
     match binlog::check(reader) {
-        Ok(()) => Check::ok("binlog", "`sync` can follow it"),
+        Ok(_) => Check::ok("binlog", "it holds rows, and this user may read it"),
         Err(error) => {
             let detail = format!("{error:#}, so `sync` makes full copies");
             let hint = hint_of(&error);
@@ -38,7 +38,7 @@ fn binlog(reader: &Reader, endpoint: &MysqlEndpoint) -> Check {
 }
 
 /// The account that MySQL matched, with its host, where MySQL can be asked.
-fn account(reader: Option<&Reader>, endpoint: &MysqlEndpoint) -> String {
+pub fn account(reader: Option<&Reader>, endpoint: &MysqlEndpoint) -> String {
     let rows = reader.and_then(|reader| reader.select(&Select::new(["CURRENT_USER()"], "FROM DUAL")).ok());
     let current = rows.and_then(|rows| Some(rows.first()?.text(0))).unwrap_or_default();
     let (user, host) = current.rsplit_once('@').unwrap_or((&endpoint.user, "%"));

@@ -4,8 +4,10 @@ use anyhow::Result;
 
 use super::{Check, Level, Patient, grants, source};
 use crate::console::rows;
+use crate::mysql::binlog::{self, table::Unfollowed};
 use crate::mysql::endpoint::MysqlEndpoint;
 use crate::mysql::quote;
+use crate::mysql::schema::SourceTable;
 use crate::parallel;
 use crate::plan::copy::{CopyPlan, title};
 use crate::plan::hazards;
@@ -20,6 +22,7 @@ pub fn examine(session: &Session, endpoint: &MysqlEndpoint, patient: &Patient) -
     let mut checks = Vec::new();
     let examined = inspect::tables(session, &patient.job.selection).and_then(|tables| {
         checks.extend(indexes(&tables));
+        checks.extend(followed(session, endpoint, &tables, patient.job.jobs)?);
         checks.extend(if patient.plans { plans(session, &patient.job)? } else { Vec::new() });
         Ok(())
     });
@@ -65,12 +68,52 @@ fn indexes(tables: &[Inspected]) -> Vec<Check> {
     checks
 }
 
+/// Whether the binlog tells of all that changes these tables. What it lacks itself is another check's.
+fn followed(
+    session: &Session,
+    endpoint: &MysqlEndpoint,
+    tables: &[Inspected],
+    jobs: usize,
+) -> Result<Vec<Check>> {
+    const NAME: &str = "sync";
+    let Ok(binlog) = binlog::check(&session.reader) else { return Ok(Vec::new()) };
+    let by_binlog = |table: &&Inspected| !table.source.is_view && table.options.version_column.is_none();
+    let sources: Vec<&SourceTable> = tables.iter().filter(by_binlog).map(|table| &table.source).collect();
+    let mut checks = Vec::new();
+    for (source, parents) in
+        sources.iter().zip(parallel::map(&sources, jobs, |source| binlog.parents(source)))
+    {
+        let Err(why) = parents? else { continue };
+        let detail = format!("{why}, so `sync` makes full copies of {}", source.name);
+        let mut check = Check::new(NAME, Level::Warning, detail).about(&source.name);
+        if let Unfollowed::Hidden { database, table } = &why {
+            // A user who may read only some of the table's columns is not to be given the others.
+            let privilege =
+                if (database, table) == (&source.database, &source.name) { "SHOW VIEW" } else { "SELECT" };
+            let account = source::account(Some(&session.reader), endpoint);
+            check =
+                check.fix(format!("GRANT {privilege} ON {} TO {account};", quote::table(database, table)));
+        }
+        checks.push(check);
+    }
+    if checks.is_empty() {
+        checks.push(Check::ok(NAME, "the binlog tells of all changes to these tables; `sync` can follow it"));
+    }
+    Ok(checks)
+}
+
 /// Without `--tenant` the operator may yet mean to copy tenants. So the refusals that guard the
 /// rows already in a whole table are only warnings.
 fn plans(session: &Session, job: &CopyJob) -> Result<Vec<Check>> {
     let whole = job.selection.tenants.is_empty();
-    let lenient =
-        CopyJob { allowed: Allowed { replace: whole, shrink: whole, ..Allowed::default() }, ..job.clone() };
+    let allowed = Allowed {
+        foreign_rows: whole,
+        other_source: whole,
+        erased_values: whole,
+        shrink: whole,
+        ..Allowed::default()
+    };
+    let lenient = CopyJob { allowed, ..job.clone() };
     let check = |scope: &Planned| {
         let check = match &scope.plan {
             Ok(plan) => planned(session, &lenient, plan),
@@ -97,7 +140,7 @@ fn planned(session: &Session, job: &CopyJob, plan: &CopyPlan) -> Check {
     };
     let (table, strict) = (&plan.table, Allowed::default());
     let refusal = hazards::check(table, &plan.scope, &plan.facts, &strict)
-        .and_then(|()| hazards::shrink(table, count, plan.facts.old_rows, &strict));
+        .and_then(|()| hazards::shrink(table, &plan.facts, count, &strict));
     match refusal {
         Err(refusal) => Check::of("plan", Level::Warning, &refusal.into()),
         Ok(()) => {

@@ -17,6 +17,7 @@ use crate::clickhouse::connection::Connection;
 use crate::clickhouse::quote;
 use crate::clickhouse::schema::TableName;
 use crate::console;
+use crate::mysql::schema::same_name;
 use crate::problem::{nearest_hint, problem};
 
 const HISTORY_LIMIT: usize = 1000;
@@ -102,7 +103,9 @@ fn tables(selection: &Selection, latest: &History) -> BTreeMap<String, String> {
             Some(target) => entry.target_table == *target,
             None => entry.source_table == *name || entry.target_table == *name,
         };
-        let entry = latest.0.iter().find(is_it);
+        // MySQL is not asked whether it ignores letter case.
+        let is_like_it = |entry: &&Entry| configured.is_none() && same_name(&entry.source_table, name);
+        let entry = latest.0.iter().find(is_it).or_else(|| latest.0.iter().find(is_like_it));
         entry.map_or_else(|| (configured.clone().unwrap_or(name.clone()), name.clone()), recorded)
     };
     names.iter().map(resolve).collect()

@@ -6,15 +6,16 @@ use anyhow::Result;
 
 use super::Round;
 use crate::clickhouse::schema::TableName;
+use crate::console::rows;
+use crate::plan::copy::CopyPlan;
 use crate::plan::hazards;
 use crate::plan::staging::drop_tables;
 use crate::plan::sync::patch::Patch;
 use crate::problem::{hint_of, is_lost, problem};
-use crate::run::copy::unchanged;
 use crate::run::publish::await_quiet;
 use crate::run::routes::{Loaded, Transfer};
 use crate::run::staging::{Piece, Stager};
-use crate::run::target_check::{check_folding, same_rows};
+use crate::run::target_check::check_folding;
 use crate::{cancel, parallel, retry};
 
 pub struct Applied {
@@ -22,13 +23,12 @@ pub struct Applied {
     pub found: u64,
     /// The scope's rows afterwards.
     pub rows: u64,
-    /// Whether the target was written to.
-    pub wrote: bool,
 }
 
 impl Round<'_> {
     /// Starts over if a connection drops, since a patch can be applied any number of times.
-    pub(super) fn apply(&self, patch: &Patch) -> Result<Applied> {
+    /// `accept` hears how many of the keys MySQL has in the scope, before anything is changed.
+    pub(super) fn apply(&self, patch: &Patch, accept: impl Fn(u64) -> Result<()>) -> Result<Applied> {
         let (clickhouse, plan) = (&self.engine.session.clickhouse, &patch.plan);
         let (mut tables, mut touched) = (Vec::new(), false);
         let applied = retry::when_lost(|| {
@@ -38,14 +38,18 @@ impl Round<'_> {
                 await_quiet(clickhouse, &plan.stem, &plan.table.target.name)?;
             }
             tables.push(patch.staging(tables.len()));
-            self.try_apply(patch, &tables[tables.len() - 1], &mut touched)
+            self.try_apply(patch, &tables[tables.len() - 1], &accept, &mut touched)
         });
         if !applied.as_ref().is_err_and(is_lost) {
             cancel::shielded(|| clickhouse.execute(&drop_tables(&tables))).ok();
         }
+        if touched {
+            let what = format!("applied the changes of {}", rows(patch.changed));
+            self.engine.changes.note(&plan.table.target.name, plan.scope.tenant_value(), what);
+        }
         applied.map_err(|error| match touched {
             _ if error.is::<cancel::Interrupted>() => error,
-            false => unchanged(&error),
+            false => self.refusal(error),
             true => problem(
                 format!(
                     "{} failed while applying changes: {error:#}. The changed rows may be missing",
@@ -56,32 +60,36 @@ impl Round<'_> {
         })
     }
 
-    fn try_apply(&self, patch: &Patch, table: &TableName, touched: &mut bool) -> Result<Applied> {
+    fn try_apply(
+        &self,
+        patch: &Patch,
+        table: &TableName,
+        accept: &dyn Fn(u64) -> Result<()>,
+        touched: &mut bool,
+    ) -> Result<Applied> {
         let (engine, plan) = (self.engine, &patch.plan);
         let (clickhouse, target, old_rows) =
             (&engine.session.clickhouse, &plan.table.target, plan.facts.old_rows);
         let old = target.live(&patch.rows);
         let check_shrink = |found: u64, replaced: u64| {
-            hazards::shrink(
-                &plan.table,
-                (old_rows + found).saturating_sub(replaced),
-                old_rows,
-                &engine.job.allowed,
-            )
+            let left = (old_rows + found).saturating_sub(replaced);
+            hazards::shrink(&plan.table, &plan.facts, left, &engine.job.allowed)
         };
         // Counting the old rows takes a scan. A bound will do if there are some, and not too many.
         let bound = Some(patch.read + patch.changed)
             .filter(|&bound| patch.replaces && check_shrink(0, bound).is_ok());
-        let (replaced, staged) =
-            parallel::both(|| bound.map_or_else(|| clickhouse.count(&old), Ok), || self.stage(patch, table));
+        let (replaced, staged) = parallel::both(
+            || bound.map_or_else(|| clickhouse.count(&old), Ok),
+            || self.stage(plan, patch.read, table),
+        );
         let (staged, replaced) =
             (staged.map_err(|error| engine.explain_failed_load(plan, error))?, replaced?);
         let found = staged.rows;
-        let is_same = || same_rows(clickhouse, plan, &table.sql(), &old);
-        if !*touched && (replaced + found == 0 || (patch.changed == 0 && is_same()?)) {
-            return Ok(Applied { found, rows: old_rows, wrote: false });
-        }
         if !*touched {
+            accept(found)?;
+            if replaced + found == 0 {
+                return Ok(Applied { found, rows: old_rows });
+            }
             check_shrink(found, replaced)?;
             check_folding(clickhouse, plan, &table.sql())?;
             let (source, target) = parallel::both(|| engine.check_source(plan), || engine.check_target(plan));
@@ -92,12 +100,13 @@ impl Round<'_> {
             self.announce(old_rows + patch.read)?;
             *touched = true;
             self.publish(patch, staged, replaced > 0)?;
-            Ok(Applied { found, rows: clickhouse.count(&target.live(&plan.scope.target))?, wrote: true })
+            Ok(Applied { found, rows: clickhouse.count(&target.live(&plan.scope.target))? })
         })
     }
 
-    fn stage(&self, patch: &Patch, table: &TableName) -> Result<Piece> {
-        let (engine, plan) = (self.engine, &patch.plan);
+    /// Loads all of the plan's ranges, which hold about so many `rows`, into one new table.
+    pub(super) fn stage(&self, plan: &CopyPlan, rows: u64, table: &TableName) -> Result<Piece> {
+        let engine = self.engine;
         let stager = Stager::new(engine, plan);
         stager.create(table, plan.create_piece(table, ""))?;
         let (session, throttle, progress) = (engine.session, &engine.throttle, &engine.progress);
@@ -108,7 +117,7 @@ impl Round<'_> {
                 throttle.await_calm()?;
                 let (started, mut loaded) = (Instant::now(), Loaded::default());
                 transfer.run(&plan.load_range(batch, table), &[], &mut loaded)?;
-                throttle.pace((patch.read / batches.len() as u64).saturating_sub(loaded.shown), started)
+                throttle.pace((rows / batches.len() as u64).saturating_sub(loaded.shown), started)
             })
         };
         parallel::map(&batches, engine.job.jobs, load).into_iter().collect::<Result<()>>()?;

@@ -1,24 +1,26 @@
 //! The one decision of each scope: nothing changed, apply these keys, or copy afresh because of this.
 
-use std::collections::HashMap;
-
 use anyhow::Result;
 
+use super::SyncJob;
 use super::follow::{self, Tail};
-use super::{SyncJob, record};
-use crate::clickhouse::schema::TableName;
-use crate::mysql::binlog::watch::{Seen, Watch};
-use crate::mysql::binlog::{Binlog, Gap};
+use super::record::{self, Last};
+use crate::mysql::binlog::stamp::{Stamp, Unlogged};
+use crate::mysql::binlog::watch::Watch;
+use crate::mysql::binlog::{Binlog, Bookmark, Gap};
+use crate::mysql::catalog;
+use crate::mysql::changed::RowKey;
 use crate::mysql::replica::Replication;
 use crate::mysql::schema::SourceColumn;
 use crate::parallel;
 use crate::plan::copy::CopyPlan;
 use crate::plan::options::Route;
+use crate::plan::saved::Mark;
+use crate::plan::sync::comparison::Comparison;
 use crate::plan::sync::keys::Identity;
 use crate::plan::sync::patch::{Patch, Setting};
-use crate::plan::sync::saved::{Mark, Saved, Tick};
-use crate::plan::sync::versions::Comparison;
 use crate::problem::{Problem, nearest_hint, problem};
+use crate::run::bookmarks::SMALL_SCOPE;
 use crate::run::ledger::{History, unix_seconds};
 use crate::run::planning::Planned;
 use crate::run::session::Session;
@@ -27,8 +29,8 @@ use crate::run::session::Session;
 pub enum Decision {
     Unchanged,
     Apply(Box<Patch>),
-    /// The keys are known only once the versions are compared.
-    Compare(Box<Comparison>, Tick),
+    /// The keys are known only once the two sides are compared, apart from these of the binlog.
+    Compare(Box<Comparison>, Vec<RowKey>),
     Copy(Gap),
 }
 
@@ -36,8 +38,9 @@ pub enum Decision {
 pub enum Trail {
     /// Nothing does: every round is a full copy.
     None,
-    Binlog(Binlog, Box<Tail>),
-    Versions(Box<Comparison>),
+    Binlog(Box<Tail>),
+    /// With the column's name.
+    Versions(String),
     /// The source is an Iceberg table.
     Snapshot,
 }
@@ -48,33 +51,53 @@ impl Trail {
             Self::None => None,
             Self::Snapshot => Some("the snapshot".into()),
             Self::Binlog(..) => Some("the binlog".into()),
-            Self::Versions(comparison) => Some(comparison.column().name.clone()),
+            Self::Versions(column) => Some(column.clone()),
         }
     }
 }
 
+/// A reason to compare content, although the binlog shows nothing amiss.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Doubt {
+    /// The table's times leave room for a change that was not logged.
+    Unlogged,
+    /// A transaction was logged before the last position, and may have been committed after it.
+    LateCommit,
+}
+
 pub struct Course {
+    /// The scope's plan, with what the binlog adds to its facts.
+    pub plan: CopyPlan,
     pub decision: Decision,
     pub trail: Trail,
-    /// The last round's position, if it still holds.
-    pub saved: Option<Saved>,
+    /// The run that this round goes on from, if what it left still holds.
+    pub last: Option<Last>,
+    pub doubt: Option<Doubt>,
 }
 
 impl Course {
-    fn always_copy(why: Gap) -> Self {
-        Self { decision: Decision::Copy(why), trail: Trail::None, saved: None }
+    /// A full copy unless there is a `last` run to go on from.
+    fn new(plan: &CopyPlan, trail: Trail, last: Result<Last, Gap>, decision: Decision) -> Self {
+        let decision = last.as_ref().map_or_else(|why| Decision::Copy(why.clone()), |_| decision);
+        Self { plan: plan.clone(), decision, trail, last: last.ok(), doubt: None }
+    }
+
+    fn always_copy(plan: &CopyPlan, why: Gap) -> Self {
+        Self::new(plan, Trail::None, Err(why), Decision::Unchanged)
     }
 }
 
 /// A scope before the one pass over the binlog.
 enum Pending {
-    Decided(Course),
+    Decided(Box<Course>),
+    Watching(Box<Watching>),
+}
+
+struct Watching {
+    identity: Identity,
+    watch: Watch,
     /// The error says why the watch has no position to start from.
-    Watching {
-        identity: Identity,
-        watch: Box<Watch>,
-        saved: Result<Saved, Gap>,
-    },
+    start: Result<(Last, Bookmark), Gap>,
 }
 
 pub struct Decider<'a> {
@@ -84,63 +107,53 @@ pub struct Decider<'a> {
     pub replication: Replication,
 }
 
-const OTHER_WAY: &str = "the last round found its changes another way";
-
 impl Decider<'_> {
     /// A course for each scope that has a plan.
     pub fn decide(&self, scopes: &[Planned]) -> Result<Vec<Option<Result<Course>>>> {
+        let reader = &self.session.reader;
         let plans: Vec<&CopyPlan> = scopes.iter().filter_map(|scope| scope.plan.as_ref().ok()).collect();
-        let (binlog, uuids) = parallel::both(
-            || Binlog::open(&self.session.reader, self.replication),
-            || record::target_uuids(self.session, &plans),
+        let binlog = Binlog::open(reader, self.replication)?;
+        let mut tables: Vec<String> = plans.iter().map(|plan| plan.table.source().name.clone()).collect();
+        tables.sort_unstable();
+        tables.dedup();
+        let usable = binlog.as_ref().ok().filter(|_| !tables.is_empty());
+        let (stamps, pending) = parallel::both(
+            || usable.map(|binlog| binlog.stamps(&reader.database, Some(&tables))).transpose(),
+            || parallel::map(&plans, self.job.copy.jobs, |plan| self.prepare(plan, &binlog)),
         );
-        let (binlog, uuids) = (binlog?, uuids?);
-        let pending = parallel::map(&plans, self.job.copy.jobs, |plan| self.prepare(plan, &binlog, &uuids));
+        let stamps = stamps?.unwrap_or_default();
         let watching = || {
             pending.iter().filter_map(|pending| match pending {
-                Ok(Pending::Watching { watch, saved, .. }) => Some((watch, saved)),
+                Ok(Pending::Watching(watching)) => Some(watching),
                 _ => None,
             })
         };
         let watches =
-            watching().filter(|(_, saved)| saved.is_ok()).map(|(watch, _)| (**watch).clone()).collect();
-        let binlog = binlog.ok().filter(|_| watching().next().is_some());
-        let mut scanned = binlog
+            watching().filter(|scope| scope.start.is_ok()).map(|scope| scope.watch.clone()).collect();
+        let mut scanned = (usable.filter(|_| watching().next().is_some()))
             .map(|binlog| binlog.scan(watches).map(|scanned| (binlog, scanned.end, scanned.seen.into_iter())))
             .transpose()?;
         let mut courses = plans.iter().zip(pending).map(|(plan, pending)| match (pending?, &mut scanned) {
-            (Pending::Decided(course), _) => Ok(course),
-            (Pending::Watching { .. }, Some((_, Err(gap), _))) => Ok(Course::always_copy(gap.clone())),
-            (Pending::Watching { identity, watch, saved }, Some((binlog, Ok(end), seen))) => {
-                let seen = match &saved {
-                    Ok(_) => seen.next().unwrap_or_default(),
-                    Err(gap) => Seen { gap: Some(gap.clone()), ..Seen::default() },
-                };
-                let (decision, tail) =
-                    self.by_binlog(plan, &identity, Watch { from: end.clone(), ..*watch }, seen)?;
-                Ok(Course {
-                    decision,
-                    trail: Trail::Binlog(binlog.clone(), Box::new(tail)),
-                    saved: saved.ok(),
-                })
+            (Pending::Decided(course), _) => Ok(*course),
+            (Pending::Watching(_), Some((_, Err(gap), _))) => Ok(Course::always_copy(plan, gap.clone())),
+            (Pending::Watching(scope), Some((binlog, Ok(end), seen))) => {
+                let Watching { identity, watch, start } = *scope;
+                let seen = start.as_ref().ok().and_then(|_| seen.next()).unwrap_or_default();
+                let watch = Watch { from: end.clone(), unrelated_xa: seen.xa.unrelated(), ..watch };
+                let stamp: Stamp = stamps.get(&watch.table).copied().unwrap_or_default();
+                self.by_binlog(plan, Tail { binlog: binlog.clone(), identity, watch, seen, stamp }, start)
             }
-            (Pending::Watching { .. }, None) => unreachable!("a watch needs a binlog"),
+            (Pending::Watching(_), None) => unreachable!("a watch needs a binlog"),
         });
         Ok(scopes.iter().map(|scope| scope.plan.as_ref().ok().and_then(|_| courses.next())).collect())
     }
 
-    fn prepare(
-        &self,
-        plan: &CopyPlan,
-        binlog: &Result<Binlog, Problem>,
-        uuids: &HashMap<TableName, String>,
-    ) -> Result<Pending> {
-        let always_copy = |why: Gap| Ok(Pending::Decided(Course::always_copy(why)));
-        let saved = record::saved(plan, self.history, uuids.get(&plan.table.target.name));
+    fn prepare(&self, plan: &CopyPlan, binlog: &Result<Binlog, Problem>) -> Result<Pending> {
+        let decided = |course| Ok(Pending::Decided(Box::new(course)));
+        let always_copy = |why: Gap| decided(Course::always_copy(plan, why));
+        let last = record::last(plan, self.history);
         if self.session.snapshot.is_some() {
-            let decision =
-                saved.as_ref().map_or_else(|why| Decision::Copy(why.clone()), |_| Decision::Unchanged);
-            return Ok(Pending::Decided(Course { decision, trail: Trail::Snapshot, saved: saved.ok() }));
+            return decided(Course::new(plan, Trail::Snapshot, last, Decision::Unchanged));
         }
         let version = self.version_column(plan)?;
         let identity = match Identity::of(&plan.table)
@@ -153,26 +166,41 @@ impl Decider<'_> {
             (Some(_), _) if self.session.reader.tables_only().is_some() => {
                 always_copy("comparing versions through one tunnel takes ClickHouse 26.7".into())
             }
-            (Some(version), _) => match Comparison::new(plan, &identity, version, self.session.servers()) {
-                Ok(comparison) => Ok(Pending::Decided(by_version(Box::new(comparison), saved))),
-                Err(why) => always_copy(why),
+            (Some(version), _) => match self.comparison(plan, &identity, Some(version), Vec::new())? {
+                Decision::Copy(why) => always_copy(why),
+                compare => decided(Course::new(plan, Trail::Versions(version.name.clone()), last, compare)),
             },
             (None, Err(unusable)) => always_copy(format!("{}; {}", unusable.cause, unusable.hint)),
             (None, Ok(binlog)) => {
                 let mut watch = match follow::watch(binlog, plan, &identity)? {
-                    Ok(watch) => Box::new(watch),
+                    Ok(watch) => watch,
                     Err(why) => return always_copy(why),
                 };
-                let saved = saved.and_then(|saved| match &saved.mark {
-                    Mark::Binlog(position) => {
-                        watch.from = position.clone();
-                        Ok(saved)
+                let start = last.and_then(|last| match last.saved.mark.clone() {
+                    Some(Mark::Binlog(bookmark)) => {
+                        (watch.from, watch.unrelated_xa) =
+                            (bookmark.position.clone(), bookmark.unrelated_xa.clone());
+                        Ok((last, bookmark))
                     }
-                    _ => Err(OTHER_WAY.into()),
+                    Some(Mark::Version(_)) => Err("the last round found its changes another way".into()),
+                    None => Err("the last copy of these rows saved no position".into()),
                 });
-                Ok(Pending::Watching { identity, watch, saved })
+                Ok(Pending::Watching(Box::new(Watching { identity, watch, start })))
             }
         }
+    }
+
+    fn comparison(
+        &self,
+        plan: &CopyPlan,
+        identity: &Identity,
+        version: Option<&SourceColumn>,
+        logged: Vec<RowKey>,
+    ) -> Result<Decision> {
+        let cascaded = catalog::cascaded_columns(&self.session.reader, plan.table.source())?;
+        let comparison = Comparison::new(plan, identity, version, &cascaded, self.session.servers());
+        Ok(comparison
+            .map_or_else(Decision::Copy, |comparison| Decision::Compare(Box::new(comparison), logged)))
     }
 
     /// Under `--all`, a table without the flag's column goes by the binlog.
@@ -197,40 +225,46 @@ impl Decider<'_> {
         }
     }
 
-    fn by_binlog(
-        &self,
-        plan: &CopyPlan,
-        identity: &Identity,
-        watch: Watch,
-        seen: Seen,
-    ) -> Result<(Decision, Tail)> {
-        let reader = &self.session.reader;
-        let tail = Tail { watch, last_rows: follow::rows_of(reader, plan, identity, seen.latest.into())? };
-        let decision = match seen.gap {
-            Some(why) => Decision::Copy(why),
-            None if seen.keys.is_empty() => Decision::Unchanged,
-            None => {
-                let keys = follow::exported(reader, identity, seen.keys.into_iter().collect())?;
-                Patch::new(plan, identity, &keys, &identity.rows(&keys), setting(self.session, self.job))
-                    .map_or_else(Decision::Copy, |mut patch| {
-                        patch.replaces = seen.replaces;
-                        Decision::Apply(Box::new(patch))
-                    })
+    fn by_binlog(&self, plan: &CopyPlan, tail: Tail, start: Result<(Last, Bookmark), Gap>) -> Result<Course> {
+        let (last, bookmark) = match start {
+            Ok(start) => start,
+            Err(why) => {
+                return Ok(Course::new(plan, Trail::Binlog(Box::new(tail)), Err(why), Decision::Unchanged));
             }
         };
-        Ok((decision, tail))
+        let (Tail { identity, seen, stamp, .. }, mut plan) = (&tail, plan.clone());
+        plan.facts.logged_removals = if seen.cascades { u64::MAX } else { seen.removals };
+        let unlogged = stamp.since(&bookmark.stamp, seen.has_rows || seen.cascades, seen.has_rebuild);
+        let keys = || follow::exported(&self.session.reader, identity, seen.keys.keys().cloned().collect());
+        let decision = match (seen.gap.as_ref().or(seen.overflow.as_ref()), &unlogged) {
+            (Some(why), _) | (None, Unlogged::Surely(why)) => Decision::Copy(why.clone()),
+            // The binlog does not hold the rows that a cascade changes.
+            _ if seen.cascades => self.comparison(&plan, identity, None, keys()?)?,
+            _ if seen.keys.is_empty() => Decision::Unchanged,
+            _ => {
+                let keys = keys()?;
+                match Patch::new(
+                    &plan,
+                    identity,
+                    &keys,
+                    &identity.rows(&keys),
+                    setting(self.session, self.job),
+                ) {
+                    Ok(mut patch) => {
+                        patch.replaces = seen.replaces;
+                        Decision::Apply(Box::new(patch))
+                    }
+                    Err(why) => Decision::Copy(why),
+                }
+            }
+        };
+        let doubt = match unlogged {
+            _ if seen.xa.committed_unseen || !bookmark.awaited => Some(Doubt::LateCommit),
+            Unlogged::Maybe if plan.facts.old_rows <= SMALL_SCOPE => Some(Doubt::Unlogged),
+            _ => None,
+        };
+        Ok(Course { plan, decision, trail: Trail::Binlog(Box::new(tail)), last: Some(last), doubt })
     }
-}
-
-fn by_version(comparison: Box<Comparison>, saved: Result<Saved, Gap>) -> Course {
-    let decision = match saved.as_ref().map(|saved| &saved.mark) {
-        Ok(Mark::Version(tick)) if tick.column == comparison.column().name => {
-            Decision::Compare(comparison.clone(), tick.clone())
-        }
-        Ok(_) => Decision::Copy(OTHER_WAY.into()),
-        Err(why) => Decision::Copy(why.clone()),
-    };
-    Course { decision, trail: Trail::Versions(comparison), saved: saved.ok() }
 }
 
 pub fn setting<'a>(session: &'a Session, job: &SyncJob) -> Setting<'a> {

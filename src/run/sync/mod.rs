@@ -1,20 +1,22 @@
 //! One round of `sync`. For each scope: decide, act, count both sides, and only then save the position.
 
 mod apply;
+mod compare;
 pub mod decide;
 mod follow;
 mod publish;
 mod record;
-mod versions;
 
+use std::fmt;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use self::decide::{Course, Decider, Decision, Trail};
+use self::decide::{Course, Decider, Decision, Doubt, Trail};
+use super::changes::Changes;
 use super::checksum::Summer;
-use super::copy::{self, Copied, Engine, unchanged};
+use super::copy::{self, Copied, Engine};
 use super::expiry;
 use super::job::CopyJob;
 use super::ledger::Entry;
@@ -23,9 +25,9 @@ use super::session::Session;
 use crate::console::{number, rows};
 use crate::mysql::binlog::Gap;
 use crate::plan::copy::{CopyPlan, Statement};
+use crate::plan::saved::Mark;
 use crate::plan::sync::keys::most_keys;
 use crate::plan::sync::patch::Patch;
-use crate::plan::sync::saved::Mark;
 use crate::plan::tenant::Scope;
 use crate::problem::server_code;
 use crate::{cancel, console, parallel};
@@ -91,7 +93,8 @@ pub fn round(
     let scopes: Vec<_> = scopes.iter().zip(courses?).collect();
     let unrecorded = Mutex::default();
     let finished = engine.each(&scopes, |(scope, course)| {
-        let result = planned(scope, course).and_then(|(plan, course)| {
+        let result = planned(scope, course, &engine.changes).and_then(|course| {
+            let plan = &course.plan;
             let (round, started) =
                 (Round { engine: &engine, job, plan, course, unrecorded: &unrecorded }, Instant::now());
             let (done, plan) = cancel::check().and_then(|()| round.run())?;
@@ -106,15 +109,17 @@ pub fn round(
     Ok(finished)
 }
 
-fn planned<'a>(scope: &'a Planned, course: &'a Option<Result<Course>>) -> Result<(&'a CopyPlan, &'a Course)> {
-    let plan = scope.plan.as_ref().map_err(unchanged)?;
-    Ok((plan, course.as_ref().expect("each plan has a course").as_ref().map_err(unchanged)?))
+fn planned<'a>(scope: &Planned, course: &'a Option<Result<Course>>, changes: &Changes) -> Result<&'a Course> {
+    let refusal = |error| changes.refusal(&scope.target, scope.tenant.as_deref(), error);
+    scope.plan.as_ref().map_err(refusal)?;
+    course.as_ref().expect("each plan has a course").as_ref().map_err(refusal)
 }
 
 /// What a round would do.
 pub struct Preview {
     pub plan: CopyPlan,
     pub decision: Decision,
+    pub compares_content: bool,
     pub statements: Vec<Statement>,
 }
 
@@ -125,7 +130,8 @@ pub fn preview(session: &Session, job: &SyncJob) -> Result<Vec<Scoped<Preview>>>
     let scopes: Vec<_> = plans.scopes.iter().zip(decider.decide(&plans.scopes)?).collect();
     let (server, shard_by_shard) = (&session.clickhouse.server, !session.settings.shards.is_empty());
     Ok(parallel::map(&scopes, job.copy.jobs, |(scope, course)| {
-        let result = planned(scope, course).and_then(|(plan, course)| {
+        let result = planned(scope, course, &Changes::default()).and_then(|course| {
+            let plan = &course.plan;
             let statements = match &course.decision {
                 Decision::Unchanged => Vec::new(),
                 Decision::Apply(patch) => patch.script(server, shard_by_shard),
@@ -135,7 +141,13 @@ pub fn preview(session: &Session, job: &SyncJob) -> Result<Vec<Scoped<Preview>>>
                     split(session, job, plan)?.script(rows, server, shard_by_shard)
                 }
             };
-            Ok(Preview { plan: plan.clone(), decision: course.decision.clone(), statements })
+            let compares_content = job.copy.checksum || course.doubt.is_some();
+            Ok(Preview {
+                plan: plan.clone(),
+                decision: course.decision.clone(),
+                compares_content,
+                statements,
+            })
         });
         Scoped { table: scope.table.clone(), tenant: scope.tenant.clone(), result }
     }))
@@ -168,106 +180,155 @@ struct Tally {
     held: u64,
     /// By how much changes in MySQL since can have moved the two apart.
     explained: u64,
-    mark: Mark,
+    /// The old rows that the binlog's keys found in the target.
+    deleted: Option<u64>,
+    mark: Option<Mark>,
 }
+
+/// Ends a round's work on keys, and says why the scope is copied in full instead.
+#[derive(Debug)]
+struct NeedsCopy(Gap);
+
+impl fmt::Display for NeedsCopy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NeedsCopy {}
 
 impl Round<'_> {
     fn run(&self) -> Result<(Done, CopyPlan)> {
         let (started, mut plan) = (Instant::now(), self.plan.clone());
         let tally = match &self.course.decision {
-            Decision::Copy(why) => Ok(Err(why.clone())),
-            Decision::Unchanged => self.catch_up(None).map(Ok),
-            Decision::Apply(patch) => self.catch_up(Some(patch)).map(Ok),
-            Decision::Compare(comparison, tick) => self.compare(comparison, tick),
+            Decision::Copy(why) => Err(NeedsCopy(why.clone()).into()),
+            Decision::Unchanged => self.catch_up(None),
+            Decision::Apply(patch) => self.catch_up(Some(patch)),
+            Decision::Compare(comparison, logged) => self.compare(comparison, logged),
         };
-        let tally = tally.inspect_err(|error| self.record_failure(error))?;
-        let why = match tally {
-            Err(why) => why,
-            Ok(tally) => match self.drift(&tally)? {
-                None => {
-                    self.record(&tally, started)?;
-                    let behind = tally.source.abs_diff(tally.target);
-                    return Ok((Done::Applied { changed: tally.changed, rows: tally.target, behind }, plan));
-                }
-                Some(why) => {
-                    // The rows that this round added are ours too.
-                    plan.facts.own_rows += tally.changed;
-                    plan.facts.old_rows = tally.held;
-                    why
-                }
-            },
+        let checked = tally.and_then(|tally| {
+            // The rows that this round added are ours too.
+            plan.facts.own_rows += tally.changed;
+            plan.facts.old_rows = tally.held;
+            self.check(&tally).map(|()| tally)
+        });
+        let why = match checked.map_err(anyhow::Error::downcast::<NeedsCopy>) {
+            Ok(tally) => {
+                self.record(&tally, started)?;
+                let behind = tally.source.abs_diff(tally.target);
+                return Ok((
+                    Done::Applied { changed: tally.changed, rows: tally.target, behind },
+                    self.plan.clone(),
+                ));
+            }
+            Err(Ok(NeedsCopy(why))) => why,
+            Err(Err(error)) => {
+                self.record_failure(&error);
+                return Err(error);
+            }
         };
         let plan = split(self.engine.session, self.job, &plan)?;
-        Ok((Done::Copied { why, copied: self.copy(&plan)? }, plan))
+        let mark = match &self.course.trail {
+            Trail::Binlog(tail) => Some(tail.awaited()?),
+            _ => None,
+        };
+        self.engine.progress.expect(plan.facts.estimated_rows as i64);
+        Ok((Done::Copied { why, copied: self.engine.copy(&plan, mark)? }, plan))
+    }
+
+    /// The error of a step that has left the target as it found it.
+    fn refusal(&self, error: anyhow::Error) -> anyhow::Error {
+        match error.is::<cancel::Interrupted>() || error.is::<NeedsCopy>() {
+            true => error,
+            false => self.engine.refusal(self.plan, &error),
+        }
     }
 
     /// Applies the binlog's keys, while MySQL counts the scope.
     fn catch_up(&self, patch: Option<&Patch>) -> Result<Tally> {
         let (plan, session, mut counted) = (self.plan, self.engine.session, self.plan.scope.clone());
-        let (Trail::Binlog(binlog, tail), Some(saved)) = (&self.course.trail, &self.course.saved) else {
+        let old_rows = plan.facts.old_rows;
+        let Trail::Binlog(tail) = &self.course.trail else {
             // A snapshot cannot change, and the target has the rows that were counted from it.
-            let (held, mark) = (plan.facts.old_rows, Mark::Snapshot);
-            return Ok(Tally { changed: 0, counted, source: held, target: held, held, explained: 0, mark });
+            let (source, target, held) = (old_rows, old_rows, old_rows);
+            return Ok(Tally {
+                changed: 0,
+                counted,
+                source,
+                target,
+                held,
+                explained: 0,
+                mark: None,
+                deleted: None,
+            });
         };
-        let visible = binlog.have_committed(&tail.last_rows)?;
+        let visible = tail.is_visible(&session.reader, plan)?;
         if plan.expires_rows() {
             expiry::leave_out(session, &plan.table, &mut counted)?;
         }
-        let (source, held) = parallel::both(
+        let accept =
+            |found| if visible { tail.check_source_rows(&session.reader, plan, found) } else { Ok(()) };
+        let (source, applied) = parallel::both(
             || session.reader.count(plan.table.source(), &counted.source),
-            || patch.map_or(anyhow::Ok(plan.facts.old_rows), |patch| Ok(self.apply(patch)?.rows)),
+            || patch.map(|patch| self.apply(patch, accept)).transpose(),
         );
-        let (held, source, changed) = (held?, source?, patch.map_or(0, |patch| patch.changed));
+        let (applied, source, changed) = (applied?, source?, patch.map_or(0, |patch| patch.changed));
+        let held = applied.as_ref().map_or(old_rows, |applied| applied.rows);
         let target = match plan.expires_rows() {
             true => session.clickhouse.count(&plan.table.target.live(&counted.target))?,
             false => held,
         };
-        let later = if source == target { 0 } else { tail.moves_since(binlog)? };
+        let later = match source == target {
+            true => 0,
+            // The next round compares every key, and so finds what a cascade has done.
+            false => tail
+                .later()
+                .map(|later| if later.cascades { source.abs_diff(target) } else { later.moves })?,
+        };
         // The next round reads again what this one may not have seen.
         let (mark, unseen) =
-            if visible { (Mark::Binlog(tail.watch.from.clone()), 0) } else { (saved.mark.clone(), changed) };
-        Ok(Tally { changed, counted, source, target, held, explained: later + unseen, mark })
+            if visible { (Some(tail.mark()), 0) } else { (self.last().saved.mark.clone(), changed) };
+        let deleted = applied.map(|applied| (old_rows + applied.found).saturating_sub(held));
+        Ok(Tally { changed, counted, source, target, held, explained: later + unseen, mark, deleted })
     }
 
-    fn drift(&self, tally: &Tally) -> Result<Option<Gap>> {
-        let (session, plan) = (self.engine.session, self.plan);
+    /// Fails with [`NeedsCopy`] unless the two sides agree.
+    fn check(&self, tally: &Tally) -> Result<()> {
+        let (session, plan, doubt) = (self.engine.session, self.plan, self.course.doubt);
+        let needs_copy = |why: String| Err(NeedsCopy(why).into());
+        let tail = match &self.course.trail {
+            Trail::Binlog(tail) => Some(tail),
+            _ => None,
+        };
+        if let Some((tail, deleted)) = tail.zip(tally.deleted).filter(|_| !self.last().was_cut_short) {
+            tail.check_target_rows(deleted)?;
+        }
         if tally.source.abs_diff(tally.target) > tally.explained {
-            return Ok(Some(format!(
+            return needs_copy(format!(
                 "the counts differ, {} in MySQL and {} in ClickHouse, and no change explains it",
                 rows(tally.source),
                 number(tally.target)
-            )));
+            ));
         }
-        if !self.job.copy.checksum {
-            return Ok(None);
+        if !self.job.copy.checksum && doubt.is_none() {
+            return Ok(());
+        }
+        let summer = Summer::new(session, &plan.table, &tally.counted.source)?;
+        let late = "a transaction may have been committed after the position that the last run saved";
+        if doubt == Some(Doubt::LateCommit) && !summer.uncovered().is_empty() {
+            return needs_copy(late.into());
         }
         let (reading, target) =
             (split(session, self.job, plan)?.reading, plan.table.target.live(&tally.counted.target));
-        let (source, target) = Summer::new(session, &plan.table, &tally.counted.source)?.compare(
-            &reading,
-            &target,
-            self.job.copy.jobs,
-        )?;
-        Ok((source != target).then(|| "the checksums differ".into()))
-    }
-
-    /// A full copy. Its position is taken before any row is read.
-    fn copy(&self, plan: &CopyPlan) -> Result<Copied> {
-        let started = Instant::now();
-        let mark = match &self.course.trail {
-            Trail::None => None,
-            Trail::Snapshot => Some(Mark::Snapshot),
-            Trail::Binlog(binlog, tail) => {
-                binlog.await_commits()?;
-                Some(Mark::Binlog(tail.watch.from.clone()))
-            }
-            Trail::Versions(comparison) => Some(Mark::Version(self.tick_before_copy(comparison)?)),
-        };
-        self.engine.progress.expect(plan.facts.estimated_rows as i64);
-        let copied = self.engine.copy(plan)?;
-        if let Some(mark) = mark {
-            self.record_first(mark, copied.rows, started)?;
+        let (source, target) = summer.compare(&reading, &target, self.job.copy.jobs)?;
+        match (doubt, tail) {
+            _ if source == target => Ok(()),
+            _ if self.job.copy.checksum => needs_copy("the checksums differ".into()),
+            (Some(Doubt::Unlogged), Some(tail)) => match tail.later()? {
+                later if later.has_rows || later.cascades => Ok(()),
+                _ => needs_copy("the checksums differ, and the binlog holds no change".into()),
+            },
+            _ => needs_copy(format!("the checksums differ: {late}")),
         }
-        Ok(copied)
     }
 }

@@ -1,6 +1,5 @@
 //! Positions in the ledger: saving one, and judging whether the last one still holds.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -8,40 +7,34 @@ use anyhow::Result;
 use super::{Round, Tally};
 use crate::cancel;
 use crate::clickhouse::quote;
-use crate::clickhouse::schema::TableName;
 use crate::console::{number, rows};
 use crate::mysql::binlog::Gap;
 use crate::plan::copy::CopyPlan;
-use crate::plan::staging::fingerprint;
-use crate::plan::sync::saved::{Mark, Saved, plan_fingerprint};
+use crate::plan::saved::{FORMAT, Mark, Saved};
 use crate::run::copy::Engine;
 use crate::run::ledger::{Entry, History, Outcome};
-use crate::run::session::Session;
 
 pub const COMMAND: &str = "sync";
 /// With more rows than this for each scope, the ledger is pruned.
 const ROWS_KEPT: u64 = 100;
 
-pub fn target_uuids(session: &Session, plans: &[&CopyPlan]) -> Result<HashMap<TableName, String>> {
-    if plans.is_empty() {
-        return Ok(HashMap::new());
-    }
-    let rows = session.clickhouse.rows(&format!(
-        "SELECT database, name, toString(uuid) FROM system.tables WHERE database = currentDatabase() AND name IN ({})",
-        quote::list(plans.iter().map(|plan| &plan.table.target.name.table))
-    ))?;
-    Ok(rows.iter().map(|row| (TableName::new(row.text(0), row.text(1)), row.text(2))).collect())
+/// The run that a round goes on from: a round, or a copy.
+pub struct Last {
+    pub saved: Saved,
+    /// How long it took.
+    pub seconds: f64,
+    /// Whether a round has died since, which may have left changed rows missing.
+    pub was_cut_short: bool,
 }
 
-/// The scope's position, unless the target is no longer what that round left.
-pub fn saved(plan: &CopyPlan, history: &History, target_uuid: Option<&String>) -> Result<Saved, Gap> {
+/// The scope's last run, unless the target is no longer what that left. For a tenant it may be a
+/// run over the whole table.
+pub fn last(plan: &CopyPlan, history: &History) -> Result<Last, Gap> {
     let (target, tenant) = (&plan.table.target.name, plan.scope.tenant_value());
-    let last = history.last(target, tenant, Outcome::Ok).ok_or("this is the first run")?;
-    if last.position.is_empty() {
-        return Err("the last copy of these rows saved no position".into());
-    }
-    let saved: Saved =
-        serde_json::from_str(&last.position).map_err(|_| "a newer clickferry saved the position")?;
+    let covering = [tenant, None].into_iter().filter_map(|tenant| history.last(target, tenant, Outcome::Ok));
+    let last = covering.max_by_key(|entry| entry.at_micros).ok_or("this is the first run")?;
+    let (saved, wanted) =
+        (last.saved().ok_or("the last copy of these rows saved no position")?, Saved::new(plan));
     let overlaps =
         |entry: &Entry| entry.tenant.is_none() || tenant.is_none() || entry.tenant.as_deref() == tenant;
     let later = history.0.iter().filter(|entry| {
@@ -49,48 +42,52 @@ pub fn saved(plan: &CopyPlan, history: &History, target_uuid: Option<&String>) -
         wrote && entry.at_micros > last.at_micros && entry.target() == *target && overlaps(entry)
     });
     let (died, others): (Vec<&Entry>, _) = later.partition(|entry| {
-        entry.command == COMMAND && !entry.position.is_empty() && entry.tenant == last.tenant
+        entry.command == COMMAND && entry.step.is_none() && entry.tenant.as_deref() == tenant
     });
-    let (found, left) = (plan.facts.old_rows, last.rows);
+    let (found, left, is_own) = (plan.facts.old_rows, last.rows, last.tenant.as_deref() == tenant);
     // The count check of a round by the binlog tells expired rows from lost ones.
-    let expired = found < left && plan.expires_rows() && matches!(saved.mark, Mark::Binlog(_));
-    Err(if !others.is_empty() {
+    let expired = found < left && plan.expires_rows() && matches!(saved.mark, Some(Mark::Binlog(_)));
+    Err(if saved.format < FORMAT {
+        "the position was saved by clickferry 0.1.0, which could miss updates".into()
+    } else if saved.format > FORMAT {
+        "a newer clickferry saved the position".into()
+    } else if !others.is_empty() || (!is_own && plan.table.source().is_iceberg) {
         "another run has replaced some of these rows since the last round".into()
-    } else if saved.server != fingerprint(&plan.source_identity) {
-        match saved.mark {
-            Mark::Snapshot => "the snapshot has changed".into(),
-            _ => format!("the position is of another server, {}", last.source_server),
+    } else if saved.server != wanted.server {
+        match plan.table.source().is_iceberg {
+            true => "the snapshot has changed".into(),
+            false => format!("the position is of another server, {}", last.source_server),
         }
-    } else if plan.table.creates || target_uuid != Some(&saved.target_uuid) {
+    } else if plan.table.creates || saved.target_uuid != wanted.target_uuid {
         format!("{target} is not the table that the last round filled")
-    } else if saved.plan != plan_fingerprint(plan) {
+    } else if saved.plan != wanted.plan || (is_own && last.scope != plan.scope.target) {
         "the columns, their casts or the `where` have changed, by DDL or in the config".into()
-    } else if found != left && died.is_empty() && !expired {
+    } else if is_own && found != left && died.is_empty() && !expired {
         format!("the counts differ: {target} has {}, and the last round left {}", rows(found), number(left))
     } else {
-        return Ok(saved);
+        return Ok(Last { saved, seconds: last.seconds, was_cut_short: !died.is_empty() });
     })
 }
 
 impl Round<'_> {
-    fn entry(&self, saved: &Saved, rows: u64) -> Result<Entry> {
-        let position = serde_json::to_string(saved)?;
+    fn entry(&self, mark: Option<Mark>, rows: u64) -> Result<Entry> {
+        let position = serde_json::to_string(&Saved { mark, ..Saved::new(self.plan) })?;
         Ok(Entry { step: None, rows, position, ..self.engine.entry(self.plan) })
     }
 
-    fn last(&self) -> &Saved {
-        self.course.saved.as_ref().expect("only a round with a position applies keys")
+    pub(super) fn last(&self) -> &Last {
+        self.course.last.as_ref().expect("only a round with a last run applies keys")
     }
 
-    /// Says that the target is about to change, and to hold at most `rows`. The position stays.
+    /// Says that the target is about to change, and to hold at most `rows`.
     pub(super) fn announce(&self, rows: u64) -> Result<()> {
-        self.engine.ledger.write(&self.entry(self.last(), rows)?)
+        self.engine.ledger.write(&self.entry(self.last().saved.mark.clone(), rows)?)
     }
 
     /// Where the target is unchanged the last position still holds, so the row can wait for the other scopes'.
     pub(super) fn record(&self, tally: &Tally, started: Instant) -> Result<()> {
-        let saved = Saved { mark: tally.mark.clone(), ..self.last().clone() };
-        let entry = self.finished(&saved, tally.held, started)?;
+        let (result, seconds) = (Outcome::Ok, started.elapsed().as_secs_f64());
+        let entry = Entry { result, seconds, ..self.entry(tally.mark.clone(), tally.held)? };
         if tally.changed > 0 {
             return cancel::shielded(|| self.engine.ledger.write(&entry));
         }
@@ -107,24 +104,6 @@ impl Round<'_> {
             let answers = clickhouse.request("SELECT 1").within(Duration::from_secs(3)).rows().is_ok();
             answers.then(|| self.engine.ledger.write(&entry).ok())
         });
-    }
-
-    /// After a full copy, which may have made another table the target.
-    pub(super) fn record_first(&self, mark: Mark, rows: u64, started: Instant) -> Result<()> {
-        let plan = self.plan;
-        let uuids = cancel::shielded(|| target_uuids(self.engine.session, &[plan]))?;
-        let target_uuid = uuids.into_values().next().unwrap_or_default();
-        let (server, plan) = (fingerprint(&plan.source_identity), plan_fingerprint(plan));
-        let entry = self.finished(&Saved { mark, server, plan, target_uuid }, rows, started)?;
-        cancel::shielded(|| self.engine.ledger.write(&entry))
-    }
-
-    fn finished(&self, saved: &Saved, rows: u64, started: Instant) -> Result<Entry> {
-        Ok(Entry {
-            result: Outcome::Ok,
-            seconds: started.elapsed().as_secs_f64(),
-            ..self.entry(saved, rows)?
-        })
     }
 }
 

@@ -6,7 +6,8 @@ use mysql::prelude::Queryable;
 
 use super::gate::Moment;
 use super::orders::{
-    COPY_TENANT, EVERYTHING, LOAD, Orders, SLOW_COPY, Step, TENANT, on_both_routes, signal, signal_process,
+    COPY_TENANT, EVERYTHING, INSERT_INTO_TARGET, LOAD, Orders, SLOW_COPY, Step, TENANT, on_both_routes,
+    signal, signal_process,
 };
 use crate::support::{
     CLICKHOUSE_URL, Cli, MYSQL_URL, Running, assert_no_staging, clickhouse_tables, database, wait_until,
@@ -157,9 +158,37 @@ fn a_short_tenant_is_repaired_even_if_the_fresh_copy_is_then_refused() {
     assert_eq!(orders.target(TENANT), "0 rows, hash 0");
 
     orders.mysql("DELETE FROM orders WHERE org_id = 1");
-    cli.run(step.command()).refused().says("--allow-shrink");
-    assert_eq!(orders.target(TENANT), verified);
+    orders.clickhouse(THEIR_ROWS);
+    cli.run(step.command())
+        .refused()
+        .says("--allow-shrink")
+        .says("took up")
+        .never_says("Nothing was changed");
+    assert_eq!(orders.target(&format!("{TENANT} AND id < 5000")), verified);
+    assert_eq!(orders.clickhouse("SELECT count() FROM orders WHERE id >= 5000"), "3");
     assert_no_staging(&orders);
+}
+
+const THEIR_ROWS: &str = "INSERT INTO orders SELECT 5000 + number, 1, 9, '2024-01-01' FROM numbers(3)";
+
+#[test]
+fn a_rerun_that_says_nothing_was_changed_has_changed_nothing() {
+    for step in [Step::ReplacePartition, Step::DeleteAndAttach, Step::DeleteThenInsert] {
+        let last = if step == Step::DeleteThenInsert { INSERT_INTO_TARGET } else { step.statement() };
+        for (moment, statement) in [(Moment::Before, step.statement()), (Moment::After, last)] {
+            let orders = Orders::for_step(database(), step);
+            orders.mysql("DELETE FROM orders WHERE id < 30");
+            let (gate, cli) = orders.gated("server");
+            gate.stop(moment, statement);
+            drop(gate.caught(cli.spawn(step.command())));
+            gate.cut();
+            orders.clickhouse(THEIR_ROWS);
+            orders.mysql("DELETE FROM orders WHERE org_id = 1");
+            orders.keeps(|| {
+                cli.run(step.command()).refused().says("Nothing was changed");
+            });
+        }
+    }
 }
 
 #[test]

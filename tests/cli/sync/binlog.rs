@@ -145,7 +145,7 @@ fn other_servers_are_followed_too() {
         sync.applies(9);
         sync.applies(0);
         pair.mysql("TRUNCATE items; INSERT INTO items (id, org_id, status) VALUES (1, 1, 'new')");
-        sync.run().refused().says("--allow-shrink");
+        sync.copies("TRUNCATE");
     }
 }
 

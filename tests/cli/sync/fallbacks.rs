@@ -7,14 +7,14 @@ use crate::support::{Cli, MYSQL_URL, database};
 
 const ITEMS: &str = "--table items";
 
-fn items_on(server: MysqlBuilder) -> Pair {
+pub(super) fn items_on(server: MysqlBuilder) -> Pair {
     let pair = Pair::new(&server.start(), &Sandbox::shared().clickhouse);
     fill_items(&pair, 100);
     pair
 }
 
 /// After each fallback, the binlog is followed again.
-fn recovers(pair: &Pair, sync: &Syncer, because: &str) {
+pub(super) fn recovers(pair: &Pair, sync: &Syncer, because: &str) {
     sync.copies(because);
     pair.mysql("UPDATE items SET amount = IFNULL(amount, 0) + 1 WHERE id = 1");
     sync.applies(1);
@@ -22,12 +22,11 @@ fn recovers(pair: &Pair, sync: &Syncer, because: &str) {
 
 #[test]
 fn statements_that_change_rows_without_logging_them() {
-    let pair = database();
-    fill_items(&pair, 100);
+    // A change in statement format would disturb other tests on the shared server.
+    let pair = items_on(Mysql::builder());
     let sync = Syncer::new(&pair, ITEMS, "").started();
     pair.mysql("CREATE TABLE items_old AS SELECT * FROM items; ANALYZE TABLE items; ALTER TABLE items_old ADD PRIMARY KEY (id)");
     sync.applies(0);
-    let xa = "XA START 'x'; UPDATE items SET amount = 5; XA END 'x'; XA PREPARE 'x'; XA COMMIT 'x'";
     for (statements, because) in [
         ("TRUNCATE items; INSERT INTO items SELECT * FROM items_old WHERE id < 90", "TRUNCATE"),
         (
@@ -37,16 +36,11 @@ fn statements_that_change_rows_without_logging_them() {
         ("ALTER TABLE items ADD COLUMN extra INT FIRST; UPDATE items SET amount = 1", "DDL"),
         ("RENAME TABLE items TO items_new, items_old TO items", "DDL"),
         ("SET binlog_format = STATEMENT; UPDATE items SET amount = 2", "statement format"),
-        ("SET sql_log_bin = 0; DELETE FROM items WHERE id = 5", "counts differ"),
+        ("SET sql_log_bin = 0; DELETE FROM items WHERE id = 5", "the counts differ"),
     ] {
         pair.mysql(statements);
         recovers(&pair, &sync, because);
     }
-    // An XA commit names no table, so it would disturb other tests on the shared server.
-    let pair = items_on(Mysql::builder());
-    let sync = Syncer::new(&pair, ITEMS, "").started();
-    pair.mysql(xa);
-    recovers(&pair, &sync, "XA");
 }
 
 #[test]
@@ -78,7 +72,7 @@ fn a_position_that_is_gone_or_of_another_server() {
 
     let other = pair.with_source(&Sandbox::shared().mysql);
     fill_items(&other, 100);
-    Syncer::new(&other, ITEMS, "").copies("another server");
+    Syncer::new(&other, ITEMS, "--replace-source").copies("another server");
 }
 
 #[test]
@@ -133,7 +127,7 @@ fn a_user_or_a_tunnel_that_does_not_reach_the_binlog() {
 }
 
 #[test]
-fn cascades_are_followed_only_where_the_server_logs_them() {
+fn cascades_are_followed_whether_or_not_the_server_logs_them() {
     for version in ["8.4", "9"] {
         let pair = items_on(Mysql::builder().version(version));
         pair.mysql(
@@ -147,10 +141,7 @@ fn cascades_are_followed_only_where_the_server_logs_them() {
         pair.mysql("UPDATE owners SET name = 'renamed'; DELETE FROM items WHERE id = 9");
         sync.applies(1);
         pair.mysql("DELETE FROM owners WHERE id = 2");
-        match version {
-            "9" => sync.applies(1),
-            _ => sync.copies("cascades from owners"),
-        }
+        sync.applies(1);
     }
 }
 
@@ -168,15 +159,16 @@ fn an_update_of_a_parent_cascades_only_from_the_column_that_is_referred_to() {
         let update =
             |set: &str| pair.mysql(&format!("SET binlog_row_image = {image}; UPDATE owners SET {set}"));
         update("name = CONCAT(name, 'x'), id = id + 10");
+        sync.cli.run(&format!("{} --dry-run", sync.line())).ok().says("nothing changed");
         sync.applies(0);
         update("`the) code` = `the) code` + 10");
-        sync.copies("cascades from owners");
+        sync.applies(100);
     }
     // Where the code stands now, the event has the name, which did not change.
     pair.mysql(
         "UPDATE owners SET `the) code` = `the) code` + 10; ALTER TABLE owners MODIFY `the) code` INT FIRST",
     );
-    sync.copies("DDL on owners");
+    sync.applies(100);
 }
 
 #[test]
@@ -231,12 +223,11 @@ fn a_target_or_a_plan_that_is_not_the_last_rounds() {
     recovers(&pair, &sync, "not the table that the last round filled");
     pair.clickhouse("DROP TABLE items");
     recovers(&pair, &sync, "not the table that the last round filled");
-    sync.cli.run("copy --table items --tenant 2").ok();
-    recovers(&pair, &sync, "no position");
     sync.cli.run("copy --table items --tenant 1").ok();
     sync.applies(0);
-    sync.cli.run("copy --table items").ok();
-    recovers(&pair, &sync, "another run");
+    let whole = Syncer::new(&pair, ITEMS, "").started();
+    sync.cli.run("copy --table items --tenant 1").ok();
+    recovers(&pair, &whole, "another run");
     for (setting, values) in [
         ("where = 'id <> 3'", "status, amount"),
         ("columns.status = { from = 'UPPER(status)' }", "UPPER(status), amount"),

@@ -4,8 +4,10 @@ mod binlog;
 mod crashes;
 mod fallbacks;
 mod keys;
+mod ordinary;
 mod rounds;
 mod targets;
+mod unseen;
 mod versions;
 
 use clickferry_sandbox::Pair;
@@ -144,5 +146,6 @@ fn a_round_that_leaves_a_wrong_value_is_not_exact() {
     fill_items(&pair, 10);
     let sync = Syncer::new(&pair, "--table items --tenant 1", "").started();
     pair.clickhouse("ALTER TABLE items UPDATE amount = 0 WHERE id = 2 SETTINGS mutations_sync = 1");
+    pair.mysql("UPDATE items SET amount = 0 WHERE id = 4");
     sync.exact();
 }

@@ -103,6 +103,7 @@ fn a_column_that_cannot_be_a_version_is_refused() {
     Syncer::new(&pair, "--table items", "").started();
     pair.mysql("CREATE TABLE plain (id INT PRIMARY KEY)");
     let sync = Syncer::new(&pair, "--all", BY_VERSION);
-    sync.copies("another way");
+    sync.copies("first run");
     sync.exact().says("items: 0 rows changed, by updated_at").says("plain: 0 rows changed, by the binlog");
+    Syncer::new(&pair, "--table items", "").copies("another way");
 }

@@ -1,0 +1,296 @@
+//! Finding changed rows without row events: every key of the scope is loaded into a working table,
+//! with the few columns that tell of a change, and ClickHouse compares that with the target.
+
+use std::sync::Arc;
+
+use super::keys::{Identity, cast, has_hash, listed};
+use super::versions::Version;
+use crate::clickhouse::quote;
+use crate::clickhouse::schema::{Engine, Filling, TableName, TargetColumn, TargetTable};
+use crate::clickhouse::types::{Base, TargetType};
+use crate::mysql::binlog::Gap;
+use crate::mysql::changed::RowKey;
+use crate::mysql::schema::SourceColumn;
+use crate::plan::cast::wire::{self, Transport};
+use crate::plan::cast::{Servers, Wire};
+use crate::plan::columns::{ColumnPlan, Substitute};
+use crate::plan::copy::{CopyPlan, Reading, Statement};
+use crate::plan::hazards::is_constant;
+use crate::plan::load::Load;
+use crate::plan::options::ColumnOptions;
+use crate::plan::publish::Step;
+use crate::plan::rules;
+use crate::plan::table::TablePlan;
+use crate::plan::tenant::Scope;
+
+const BUCKETS: u32 = 1 << 18;
+
+#[derive(Debug, Clone)]
+pub struct Comparison {
+    /// Loads the compared columns, as they come from MySQL, into its staging table.
+    pub load: CopyPlan,
+    /// The key, numbered as in that table.
+    pub identity: Identity,
+    /// Whether that load reads an index alone, in one range.
+    pub is_covered: bool,
+    pub version: Option<Version>,
+    /// The columns that tell of a change: the version, and those that a foreign key can change.
+    telling: Vec<ColumnPlan>,
+    target: String,
+}
+
+impl Comparison {
+    /// `cascaded` names MySQL's columns that a foreign key can change, which moves no version.
+    pub fn new(
+        plan: &CopyPlan,
+        identity: &Identity,
+        version: Option<&SourceColumn>,
+        cascaded: &[String],
+        servers: Servers,
+    ) -> Result<Self, Gap> {
+        let table = &plan.table;
+        let carrier = |version: &SourceColumn| {
+            table
+                .carrying(version)
+                .ok_or_else(|| format!("{} is not copied, so it cannot be compared", version.name))
+        };
+        let version = version.map(carrier).transpose()?;
+        let follows_a_key = |column: &&ColumnPlan| {
+            let is_virtual = |own: &&SourceColumn| own.declared.is_virtual && !cascaded.is_empty();
+            let mut changing =
+                cascaded.iter().chain(table.source().columns.iter().filter(is_virtual).map(|own| &own.name));
+            column.target.is_stored() && changing.any(|name| rules::reads(&column.source, name))
+        };
+        let telling: Vec<&ColumnPlan> =
+            version.into_iter().chain(table.columns.iter().filter(follows_a_key)).collect();
+        let is_unforeseen = |column: &&&ColumnPlan| {
+            matches!(column.target.kind.base, Base::Array(_) | Base::Json)
+                || default_of(column).is_some_and(|default| !is_constant(table, default))
+        };
+        if let Some(column) = telling.iter().skip(version.iter().len()).find(is_unforeseen) {
+            return Err(format!("a foreign key can change {}, which cannot be compared", column.target.name));
+        }
+        let renumbered = |options: &dyn Fn(&ColumnPlan) -> ColumnOptions| {
+            let column = |(index, column): (usize, &ColumnPlan)| {
+                ColumnPlan::new(index, &column.source, &column.target, &options(column), servers).ok()?
+            };
+            let columns = identity.0.iter().chain(telling.iter().copied()).enumerate().map(column);
+            columns.collect::<Option<Vec<_>>>().ok_or("the key has no cast rule")
+        };
+        let configured = |column: &ColumnPlan| {
+            table.inspected.options.column(&column.source.name).cloned().unwrap_or_default()
+        };
+        let mut compared = renumbered(&configured)?;
+        let columns: Vec<ColumnPlan> =
+            renumbered(&|_| ColumnOptions::default())?.into_iter().map(uncast).collect();
+        let mut engine = Engine::parse("MergeTree ORDER BY tuple()");
+        // It is read five times within seconds, and then dropped.
+        engine
+            .settings
+            .extend(servers.clickhouse.at_least(25, 8).then(|| "default_compression_codec = 'NONE'".into()));
+        let target = TargetTable {
+            engine,
+            columns: columns.iter().map(|column| column.target.clone()).collect(),
+            comment: String::new(),
+            shards: None,
+            ..table.target.clone()
+        };
+        let narrow = TablePlan { target, columns, creates: true, added: Vec::new(), ..(**table).clone() };
+        let covering = covering_hint(plan, &narrow);
+        let load = CopyPlan {
+            reading: Reading {
+                hint: covering.clone().unwrap_or(plan.reading.hint.clone()),
+                ..plan.reading.clone()
+            },
+            load: Load::new(&narrow, plan.route.transport, 0, servers.mysql),
+            table: Arc::new(narrow),
+            scope: Scope { target: "1".into(), ..plan.scope.clone() },
+            step: Step::Rename,
+            ..plan.clone()
+        };
+        let telling = compared.split_off(identity.0.len());
+        Ok(Self {
+            load,
+            identity: Identity(compared),
+            is_covered: covering.is_some(),
+            version: version.map(|_| Version(telling[0].clone())),
+            telling,
+            target: table.target.live(&plan.scope.target),
+        })
+    }
+
+    /// What is compared, for messages.
+    pub fn name(&self) -> String {
+        self.version.as_ref().map_or("foreign keys".into(), |version| version.column().name.clone())
+    }
+
+    /// The loaded rows, under the names that cast rules use.
+    fn source(&self) -> String {
+        let columns = (self.identity.0.iter().chain(&self.telling))
+            .map(|column| format!("assumeNotNull(c{0}) AS v{0}, isNull(c{0}) AS n{0}", column.index));
+        format!("(SELECT {} FROM {})", columns.collect::<Vec<_>>().join(", "), self.load.staging().sql())
+    }
+
+    /// The highest version of the present, among the loaded rows but those with these hashes.
+    pub fn top(&self, version: &Version, now: u64, except: impl Iterator<Item = u64>) -> String {
+        let present = version.loaded_between(i64::MIN.into(), now);
+        let others = self.loaded_rows(except);
+        format!("SELECT max({}) FROM {} WHERE {present} AND NOT ({others})", version.loaded(), self.source())
+    }
+
+    /// A hash of the key and the telling columns: for a loaded row, and for a row of the target.
+    fn hashes(&self) -> [String; 2] {
+        let loaded = |column: &ColumnPlan| match default_of(column)
+            .filter(|default| is_constant(&self.load.table, default))
+        {
+            Some(default) => format!(
+                "ifNull({}, CAST({default}, {}))",
+                cast(column),
+                quote::text(&column.target.kind.inner)
+            ),
+            None => cast(column),
+        };
+        let hash = |key: String, value: &dyn Fn(&ColumnPlan) -> String| {
+            let values =
+                self.telling.iter().map(|column| format!(", ifNull(cityHash64({}), 0)", value(column)));
+            format!("cityHash64({key}{})", values.collect::<String>())
+        };
+        [
+            hash(self.identity.cast(), &loaded),
+            hash(self.identity.stored(), &|column| quote::name(&column.target.name)),
+        ]
+    }
+
+    /// A loaded key's hash, and its columns in hex, each after a comma.
+    fn key(&self) -> String {
+        let text = |column: &ColumnPlan| match (format!("v{}", column.index), column.rule.wire) {
+            (v, Wire::Clock) => {
+                let length = wire::zero_text(&column.source).len();
+                format!("',', hex(left(toString(fromUnixTimestamp64Micro({v}, 'UTC')), {length}))")
+            }
+            (v, _) => format!("',', hex(toString({v}))"),
+        };
+        let texts: Vec<String> = self.identity.0.iter().map(text).collect();
+        format!("cityHash64({}) AS _key, concat({}) AS _text", self.identity.cast(), texts.join(", "))
+    }
+
+    /// The bucket of a loaded row's key, and of a key in the target.
+    fn buckets(&self) -> [String; 2] {
+        [self.identity.cast(), self.identity.stored()]
+            .map(|key| format!("toUInt32(cityHash64({key}) % {BUCKETS})"))
+    }
+
+    /// The buckets in which the two sides differ. Looking for keys in these alone spares ClickHouse
+    /// two sets of every row. `Resample` keeps them in an array, which is quicker than GROUP BY.
+    pub fn unequal_buckets(&self) -> String {
+        let ([loaded, stored], [loaded_in, stored_in]) = (self.hashes(), self.buckets());
+        format!(
+            "SELECT arrayJoin(arrayFilter((bucket, sum) -> sum != 0, range({BUCKETS}), sums)) FROM \
+             (SELECT groupBitXorResample(0, {BUCKETS}, 1)(_hash, _bucket) AS sums FROM \
+             (SELECT {loaded} AS _hash, {loaded_in} AS _bucket FROM {} UNION ALL SELECT {stored}, {stored_in} FROM {}))",
+            self.source(),
+            self.target
+        )
+    }
+
+    /// The keys of the rows that one side has and the other lacks. The target's come without a text.
+    pub fn unequal_keys(&self, buckets: impl Iterator<Item = String>, limit: usize) -> String {
+        let ([loaded, stored], [loaded_in, stored_in]) = (self.hashes(), self.buckets());
+        let buckets = format!("SELECT toUInt32(listed) FROM ({})", listed(buckets));
+        format!(
+            "SELECT any(_key), max(_text) FROM (SELECT {}, {loaded} AS _hash, 1 AS _side FROM {} WHERE {loaded_in} IN ({buckets}) \
+             UNION ALL SELECT cityHash64({}), '', {stored} AS _hash, 2 FROM {} AND {stored_in} IN ({buckets})) \
+             GROUP BY _hash HAVING groupBitOr(_side) != 3 LIMIT {limit}",
+            self.key(),
+            self.source(),
+            self.identity.stored(),
+            self.target
+        )
+    }
+
+    /// The keys whose version is `floor` or later.
+    pub fn recent_keys(&self, version: &Version, floor: i128, now: u64, limit: usize) -> String {
+        format!(
+            "SELECT {} FROM {} WHERE {} LIMIT {limit}",
+            self.key(),
+            self.source(),
+            version.loaded_between(floor, now)
+        )
+    }
+
+    /// The loaded keys that have these hashes.
+    pub fn keys(&self, hashes: impl Iterator<Item = u64>) -> String {
+        format!("SELECT {} FROM {} WHERE {}", self.key(), self.source(), self.loaded_rows(hashes))
+    }
+
+    fn loaded_rows(&self, hashes: impl Iterator<Item = u64>) -> String {
+        has_hash(&self.identity.cast(), hashes)
+    }
+
+    /// The hashes of keys from the binlog.
+    pub fn hashes_of(&self, keys: &[RowKey]) -> String {
+        self.identity.select(&format!("cityHash64({})", self.identity.cast()), keys)
+    }
+
+    /// The hashes of the keys whose rows in `fresh`, a table of the target's shape, are not the target's.
+    pub fn differing(&self, plan: &TablePlan, fresh: &TableName, limit: usize) -> String {
+        let (key, fresh) = (format!("cityHash64({})", self.identity.stored()), fresh.sql());
+        let filled = plan.columns.iter().filter(|column| column.target.is_stored());
+        let names: Vec<String> = filled.map(|column| quote::name(&column.target.name)).collect();
+        let row = format!("cityHash64(toString(tuple({})))", names.join(", "));
+        format!(
+            "SELECT {key} FROM {fresh} WHERE {row} NOT IN \
+             (SELECT {row} FROM {} AND {key} GLOBAL IN (SELECT {key} FROM {fresh})) LIMIT {limit}",
+            self.target
+        )
+    }
+
+    /// The dry run's statements. Which rows follow is known only once these have run.
+    pub fn script(&self, limit: usize) -> Vec<Statement> {
+        let staging = self.load.staging();
+        let mut script = Statement::list(
+            &format!("Load every key, with {}.", self.name()),
+            "clickhouse",
+            self.load.create_staging(),
+        );
+        script.extend(self.load.load_script(0, &staging));
+        let comment = "Find the keys that differ. Their rows are then read again and replaced.";
+        let keys = self.unequal_keys(["<those buckets>".into()].into_iter(), 2 * limit);
+        script.extend(Statement::list(comment, "clickhouse", vec![self.unequal_buckets(), keys]));
+        script
+    }
+}
+
+/// The target's DEFAULT, where that takes the place of a NULL.
+fn default_of(column: &ColumnPlan) -> Option<&str> {
+    column.substitutes().find_map(|substitute| match substitute {
+        Substitute::Default(default) => Some(default.as_str()),
+        _ => None,
+    })
+}
+
+/// Names an index that holds all that `narrow` reads of the scope, and so spares MySQL the rows.
+fn covering_hint(plan: &CopyPlan, narrow: &TablePlan) -> Option<String> {
+    let tenant = plan.scope.tenant.as_ref().map(|tenant| &tenant.column);
+    let read = || narrow.columns.iter().map(|column| &column.source);
+    // A `where` or an expression may read any column.
+    if narrow.inspected.options.condition.is_some() || read().chain(tenant).any(SourceColumn::is_expression) {
+        return None;
+    }
+    let names: Vec<&str> = read().map(|column| column.name.as_str()).collect();
+    Some(narrow.source().covering_index(tenant.map(|tenant| tenant.name.as_str()), &names)?.hint())
+}
+
+/// The same column, stored in the form in which its rule would see it.
+fn uncast(mut column: ColumnPlan) -> ColumnPlan {
+    let (kind, nullable) = (column.rule.wire.arrives_as(Transport::Binary).0, column.source.nullable);
+    column.target = TargetColumn {
+        name: format!("c{}", column.index),
+        kind: TargetType::parse(&if nullable { format!("Nullable({kind})") } else { kind }),
+        filling: Filling::Plain,
+        comment: String::new(),
+    };
+    (column.rule.value, column.rule.guards) = (format!("v{}", column.index), Vec::new());
+    (column.on_null, column.on_zero_date) = (nullable.then_some(Substitute::Null), None);
+    column
+}
