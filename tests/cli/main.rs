@@ -28,6 +28,7 @@ mod rows;
 mod safety;
 mod servers;
 mod status;
+mod stored;
 mod support;
 mod sync;
 mod tenant_copy;
