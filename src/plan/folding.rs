@@ -155,13 +155,12 @@ impl Folding<'_> {
 
     /// Staging takes any sign, and the target's merges would then fail for ever.
     fn signs(&self, sign: &str) -> Check {
-        let target = &self.table.target;
+        // ClickHouse lets no ALTER give the sign a DEFAULT.
         let fill = format!("fill it with columns.{sign} = {{ from = \"1\" }} in the config");
-        let Some(column) = target.column(sign).filter(|column| !self.is_from_mysql(column)) else {
-            return self.any_other_value(sign, "1, -1", "takes only 1 or -1 as a sign", fill);
-        };
-        let default = drift::modify(&target.name, column, "DEFAULT 1");
-        self.any_other_value(sign, "1", "shows only rows whose sign is 1", format!("{default}; or {fill}"))
+        match self.table.target.column(sign).is_none_or(|column| self.is_from_mysql(column)) {
+            true => self.any_other_value(sign, "1, -1", "takes only 1 or -1 as a sign", fill),
+            false => self.any_other_value(sign, "1", "shows only rows whose sign is 1", fill),
+        }
     }
 
     /// Signs that come from MySQL cancel rows on purpose. Of the rows that are left, a key keeps one.

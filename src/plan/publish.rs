@@ -51,14 +51,14 @@ impl Step {
                 ),
                 None => refuse(
                     "lives on several servers, and --recreate swaps a table on one",
-                    "change it with ALTER ... ON CLUSTER; `clickferry diff` prints each change",
+                    "change it on every server with ALTER, a Distributed table after its shards' tables; `clickferry diff` prints each change",
                 ),
             };
         }
         if target.shards.is_some() && !plan.added.is_empty() {
             return refuse(
                 "is Distributed, and --add-columns would not reach its shards",
-                "add the columns on every shard; `clickferry diff` prints each ALTER",
+                "add the columns to the table on every shard, and then to this one; `clickferry diff` prints each ALTER",
             );
         }
         if feeds_views && views == Some(Views::Skip) && target.is_clustered() {

@@ -7,6 +7,7 @@ use super::columns::ColumnPlan;
 use super::create::{self, Needs};
 use super::drift;
 use super::table::TablePlan;
+use crate::clickhouse::schema::Filling;
 use crate::clickhouse::types::Base;
 use crate::mysql::types::Kind;
 use crate::problem::Problem;
@@ -18,7 +19,7 @@ pub fn explain(plan: &TablePlan, column: &ColumnPlan, printed: Option<&[u8]>, ke
         Problem::new(format!("{}.{}: {value}{key} {why}", plan.source().name, target.name), hint)
     };
     if let Some(bytes) = printed.and_then(|printed| wire::unexported(source, printed)) {
-        let hint = format!("copy its bytes with from = \"CAST({} AS BINARY)\" in the config", source.name);
+        let hint = format!("copy its bytes with from = \"CAST({} AS BINARY)\" in the config", source.sql);
         return match source.kind.kind {
             Kind::Geometry => refuse("a geometry", "has a text longer than max_allowed_packet", hint),
             _ => refuse(
@@ -39,11 +40,10 @@ pub fn explain(plan: &TablePlan, column: &ColumnPlan, printed: Option<&[u8]>, ke
     let is_zero_date = source.kind.is_calendar() && !value.contains(|c| ('1'..='9').contains(&c));
     let (wider, other_way) = match printed.is_none() || is_zero_date {
         true => (Some(create::nullable(target)), format!("pass --null-as {}=VALUE", target.name)),
-        false => {
-            (holding(column, &value), format!("let it change with lossy = {} in the config", modes(column)))
-        }
+        false => (holding(column, &value), lossy_ways(plan, column)),
     };
-    let retype = wider.map(|kind| match (plan.creates, &target.kind.base) {
+    let is_new = plan.creates || plan.added.contains(target);
+    let retype = wider.map(|kind| match (is_new, &target.kind.base) {
         (true, _) => format!("set type = \"{kind}\" for the column in the config; or "),
         (false, base) if drift::is_in_key(&plan.target, target) && !matches!(base, Base::Enum(_)) => {
             format!("{}; or ", drift::REBUILD)
@@ -53,17 +53,25 @@ pub fn explain(plan: &TablePlan, column: &ColumnPlan, printed: Option<&[u8]>, ke
     refuse(&value, &format!("does not fit {}", target.kind), retype.unwrap_or_default() + &other_way)
 }
 
-/// The `lossy` modes that mean something for the column.
-fn modes(column: &ColumnPlan) -> &'static str {
-    let kind = &column.source.kind;
-    match (&kind.kind, &column.target.kind.base) {
-        (_, Base::String | Base::FixedString(_) | Base::Enum(_)) => r#""null""#,
-        (_, Base::Float32 | Base::Float64) if kind.integer().is_some() => r#""round" or "null""#,
-        _ if kind.integer().is_some() => r#""clamp" or "null""#,
-        (Kind::Decimal { .. } | Kind::Float | Kind::Double, _) => r#""round", "clamp" or "null""#,
-        _ if kind.is_calendar() => r#""round", "clamp" or "null""#,
-        _ => r#""null""#,
-    }
+/// The `lossy` modes that mean something for the column, each with the values that it lets through.
+fn lossy_ways(plan: &TablePlan, column: &ColumnPlan) -> String {
+    let (kind, target) = (&column.source.kind, &column.target);
+    let is_number = matches!(kind.kind, Kind::Decimal { .. } | Kind::Float | Kind::Double);
+    let changed = match target.kind.base {
+        Base::String | Base::FixedString(_) | Base::Enum(_) => "",
+        Base::Float32 | Base::Float64 if kind.integer().is_some() => r#"round it with lossy = "round"; or "#,
+        _ if kind.integer().is_some() => r#"clamp it with lossy = "clamp"; or "#,
+        _ if is_number || kind.is_calendar() => {
+            r#"set lossy = "round" if it is only too precise, or lossy = "clamp" if it is only out of range; or "#
+        }
+        _ => "",
+    };
+    let options = plan.inspected.options.column(&column.source.name);
+    let takes_null = target.kind.nullable
+        || matches!(target.filling, Filling::Default(_))
+        || options.is_some_and(|options| options.null_as.is_some());
+    let null_as = if takes_null { "" } else { " and a null_as" };
+    format!(r#"{changed}treat it as NULL with lossy = "null"{null_as} for the column in the config"#)
 }
 
 /// A type for the column that holds the value shown.

@@ -11,6 +11,7 @@ mod dry_run;
 mod find;
 mod folding;
 mod help;
+mod hints;
 mod iceberg;
 mod init;
 mod key_ranges;
