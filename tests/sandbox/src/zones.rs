@@ -3,22 +3,14 @@
 //! MySQL's own tool takes no daylight saving from zone files in the slim format, which conda-forge
 //! and some distributions ship. The zone tables are therefore written from a bundled database.
 
+use std::sync::LazyLock;
+
 use jiff::Timestamp;
 use jiff::tz::TimeZoneDatabase;
 
 /// Both have daylight saving, and they change on different days.
 pub(crate) const MYSQL_ZONE: &str = "America/New_York";
 pub(crate) const CLICKHOUSE_ZONE: &str = "Europe/Berlin";
-/// The zones that MySQL's tables hold.
-const ZONES: [&str; 7] = [
-    MYSQL_ZONE,
-    CLICKHOUSE_ZONE,
-    "UTC",
-    "Asia/Tokyo",
-    "Asia/Kathmandu",
-    "America/Sao_Paulo",
-    "Australia/Lord_Howe",
-];
 
 /// Noon UTC on a day in winter and one in summer, and what the clocks of a zone show then.
 const CLOCKS: [(&str, &str, &str); 4] = [
@@ -41,11 +33,13 @@ pub(crate) fn assert_offsets(server: &str, convert: fn(&str, &str) -> String, as
 }
 
 /// The statements that fill MySQL's zone tables, for the years that 32 bits reach.
-pub(crate) fn mysql_tables() -> String {
+pub(crate) static MYSQL_TABLES: LazyLock<String> = LazyLock::new(mysql_tables);
+
+fn mysql_tables() -> String {
     let [start, end] = [i32::MIN, i32::MAX].map(|second| Timestamp::from_second(second.into()).unwrap());
-    let mut sql = String::new();
-    for (id, name) in (1..).zip(ZONES) {
-        let zone = TimeZoneDatabase::bundled().get(name).expect("a zone of the bundled database");
+    let (database, mut sql) = (TimeZoneDatabase::bundled(), String::from("BEGIN;"));
+    for (id, name) in (1..).zip(database.available()) {
+        let zone = database.get(name.as_str()).expect("a zone of the bundled database");
         let changes = zone.following(start).map(|change| change.timestamp()).take_while(|at| *at < end);
         let (mut kinds, mut transitions) = (Vec::new(), Vec::new());
         for at in [start].into_iter().chain(changes) {
@@ -67,5 +61,5 @@ pub(crate) fn mysql_tables() -> String {
             transitions.join(", ")
         );
     }
-    sql
+    sql + "COMMIT"
 }

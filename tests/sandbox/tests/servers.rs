@@ -36,6 +36,22 @@ fn clickhouse_reads_mysql_and_neither_is_in_utc() {
 }
 
 #[test]
+fn mysql_and_clickhouse_agree_on_other_zones_and_years_too() {
+    let pair = Sandbox::shared().database();
+    for zone in ["Europe/London", "Australia/Lord_Howe", "Asia/Kathmandu", "US/Pacific", "UTC"] {
+        for time in
+            ["1975-01-15 12:00:00", "2006-03-20 12:00:00", "2024-07-15 12:00:00", "2037-07-15 12:00:00"]
+        {
+            assert_eq!(
+                pair.mysql_value(&format!("SELECT CONVERT_TZ('{time}', '+00:00', '{zone}')")),
+                pair.clickhouse(&format!("SELECT toString(toDateTime('{time}', 'UTC'), '{zone}')")),
+                "{time} in {zone}"
+            );
+        }
+    }
+}
+
+#[test]
 fn errors_are_not_swallowed() {
     let pair = Sandbox::shared().database();
     assert!(pair.try_mysql("DO 1; SELECT 1; DO 2; SELECT nothing").is_err());

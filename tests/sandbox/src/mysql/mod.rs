@@ -50,7 +50,7 @@ impl MysqlBuilder {
         self
     }
 
-    /// One of the few zones that the sandbox installs, or an offset such as `+00:00`. The default is America/New_York.
+    /// A zone name or an offset such as `+00:00`. The default is America/New_York.
     pub fn time_zone(mut self, zone: &str) -> Self {
         self.time_zone = zone.into();
         self

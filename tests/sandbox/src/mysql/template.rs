@@ -15,7 +15,7 @@ pub(super) fn data_folder(installation: &Installation) -> PathBuf {
         "CREATE USER {READER} IDENTIFIED BY '{READER_PASSWORD}';
          GRANT SELECT, SHOW VIEW, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {READER}"
     );
-    let setup = [accounts, zones::mysql_tables()];
+    let setup = [&accounts, &*zones::MYSQL_TABLES];
     let name = format!("mysql-data-{}", fingerprint((&installation.banner, &setup)));
     once(&name, |template| {
         let (process, port) = (Process::new(), Port::reserve());
@@ -28,7 +28,7 @@ pub(super) fn data_folder(installation: &Installation) -> PathBuf {
         listen(&mut server, &process, &port);
         process.spawn(&server);
         process.wait_until_ready("MySQL", || client::connect(port.number, None).is_ok());
-        for sql in &setup {
+        for sql in setup {
             client::query(port.number, Some("mysql"), sql)
                 .unwrap_or_else(|error| panic!("cannot set MySQL up: {error}"));
         }
