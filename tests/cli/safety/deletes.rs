@@ -1,10 +1,10 @@
 //! ClickHouse can report a delete as done that never ran. New rows must not stay beside the old ones.
 
-use clickferry_sandbox::{ClickHouse, Sandbox};
+use clickferry_sandbox::{ClickHouse, Pair, Sandbox};
 
 use super::cluster::{CLUSTER, sharded_orders};
 use super::gate::{Gate, Moment};
-use super::orders::{COPY_TENANT, EVERYTHING, Orders, Step, TENANT};
+use super::orders::{COPY_TENANT, EVERYTHING, Orders, SHARED_PARTS, Step, TENANT};
 use crate::support::{Cli, database, wait_until};
 
 const SYNC_TENANT: &str = "sync --table orders --tenant 1";
@@ -138,5 +138,20 @@ fn a_mutation_that_was_broken_off_has_not_failed() {
         ));
         orders.clickhouse("SYSTEM START MERGES orders");
         run.wait().ok();
+    });
+}
+
+#[test]
+fn a_profile_may_force_a_delete_to_wait_on_the_server() {
+    let locked = "<profiles><default><lightweight_deletes_sync>2</lightweight_deletes_sync><constraints>
+                    <lightweight_deletes_sync><readonly/></lightweight_deletes_sync>
+                  </constraints></default></profiles>";
+    let clickhouse = ClickHouse::builder().users_xml(locked).start();
+    let orders = Orders::with_target(Pair::new(&Sandbox::shared().mysql, &clickhouse), SHARED_PARTS);
+    let (cli, sync) = (Cli::new(&orders), format!("{SYNC_TENANT} --tenant 2"));
+    cli.run(&sync).ok();
+    orders.mysql("UPDATE orders SET version = 9 WHERE id < 20");
+    orders.refreshes("org_id < 3", || {
+        cli.run(&sync).ok().never_says("full copy");
     });
 }
