@@ -9,6 +9,7 @@ use crate::clickhouse::catalog::Catalog;
 use crate::clickhouse::schema::{TableName, TargetTable};
 use crate::console;
 use crate::mysql::schema::{SourceColumn, SourceTable, same_name};
+use crate::mysql::types::SourceType;
 use crate::mysql::{catalog, quote};
 use crate::plan::options::TableOptions;
 use crate::plan::table::Inspected;
@@ -42,6 +43,10 @@ pub fn pair(
     for source in sources {
         let options = selection.options(&source.name);
         let target_name = session.target_of(&source.name, options.target.as_deref());
+        if let Some(condition) = options.condition.as_ref().filter(|_| session.reader.tables_only().is_none())
+        {
+            describe(session, &source, "where", condition)?;
+        }
         tables.push(Inspected {
             expressions: expressions(session, &source, &options)?,
             existing: catalog.table(&target_name).cloned(),
@@ -128,20 +133,11 @@ fn expressions(session: &Session, source: &SourceTable, options: &TableOptions) 
             return Ok(SourceColumn { name: name.clone(), ..column.clone() });
         }
         let sql = quote::expression(from);
-        let mut kinds =
-            catalog::describe(&session.reader, source, std::slice::from_ref(&sql)).map_err(|error| {
-                match server_code(&error) {
-                    Some(_) => problem(
-                        format!("{}.{name}: MySQL does not accept from = \"{from}\": {error:#}", source.name),
-                        "correct that expression in the config",
-                    ),
-                    None => error,
-                }
-            })?;
+        let kind = describe(session, source, &format!("columns.{name}.from"), from)?;
         Ok(SourceColumn {
             name: name.clone(),
             sql,
-            kind: kinds.remove(0),
+            kind,
             nullable: true,
             comment: String::new(),
             declared: Default::default(),
@@ -153,4 +149,16 @@ fn expressions(session: &Session, source: &SourceTable, options: &TableOptions) 
         .filter_map(|(name, options)| Some((name, options.from.as_ref()?)))
         .map(column)
         .collect()
+}
+
+/// The type of the expression that the config has under `key`.
+fn describe(session: &Session, source: &SourceTable, key: &str, expression: &str) -> Result<SourceType> {
+    match catalog::describe(&session.reader, source, &[quote::expression(expression)]) {
+        Ok(mut kinds) => Ok(kinds.remove(0)),
+        Err(error) if server_code(&error).is_some() => Err(problem(
+            format!("{}: MySQL does not accept {key} = \"{expression}\": {error:#}", source.name),
+            "correct that expression in the config",
+        )),
+        Err(error) => Err(error),
+    }
 }
