@@ -7,7 +7,7 @@ use super::columns::ColumnPlan;
 use super::create::{self, Needs};
 use super::drift;
 use super::table::TablePlan;
-use crate::clickhouse::schema::Filling;
+use crate::clickhouse::schema::{Filling, TargetColumn};
 use crate::clickhouse::types::Base;
 use crate::mysql::types::Kind;
 use crate::problem::Problem;
@@ -42,15 +42,19 @@ pub fn explain(plan: &TablePlan, column: &ColumnPlan, printed: Option<&[u8]>, ke
         true => (Some(create::nullable(target)), format!("pass --null-as {}=VALUE", target.name)),
         false => (holding(column, &value), lossy_ways(plan, column)),
     };
-    let is_new = plan.creates || plan.added.contains(target);
-    let retype = wider.map(|kind| match (is_new, &target.kind.base) {
-        (true, _) => format!("set type = \"{kind}\" for the column in the config; or "),
-        (false, base) if drift::is_in_key(&plan.target, target) && !matches!(base, Base::Enum(_)) => {
-            format!("{}; or ", drift::REBUILD)
-        }
-        (false, _) => format!("{}; or ", drift::modify(&plan.target.name, target, &kind)),
-    });
+    let retype = wider.map(|kind| retyping(plan, target, &kind));
     refuse(&value, &format!("does not fit {}", target.kind), retype.unwrap_or_default() + &other_way)
+}
+
+/// How to give the column another type, as the start of a hint that goes on with other ways out.
+pub fn retyping(plan: &TablePlan, column: &TargetColumn, kind: &str) -> String {
+    if plan.creates || plan.added.contains(column) {
+        format!("set type = \"{kind}\" for the column in the config; or ")
+    } else if drift::is_in_key(&plan.target, column) && !matches!(column.kind.base, Base::Enum(_)) {
+        format!("{}; or ", drift::REBUILD)
+    } else {
+        format!("{}; or ", drift::modify(&plan.target.name, column, kind))
+    }
 }
 
 /// The `lossy` modes that mean something for the column, each with the values that it lets through.

@@ -299,8 +299,7 @@ impl TablePlan {
         let table = &self.source().name;
         if let Some((source, target)) = self.unruled.first() {
             let retype = create::widened(source, target, create::Needs::default());
-            let retype =
-                retype.map(|kind| format!("{}; or ", super::drift::modify(&self.target.name, target, &kind)));
+            let retype = retype.map(|kind| super::refusal::retyping(self, target, &kind));
             return Err(Problem::new(
                 format!("{table}.{}: no rule casts {} to {}", source.name, source.kind, target.kind),
                 format!(

@@ -157,7 +157,7 @@ impl<'a> Summer<'a> {
             .unwrap_or_default();
         Err(problem(
             format!("{}: the checksum of the loaded rows differs from MySQL's{first}", plan.title()),
-            "if the table is being written to, add --consistent, which takes both from one snapshot",
+            "if the table is being written to, add --consistent, which takes both from one snapshot and needs the stream route",
         ))
     }
 

@@ -94,3 +94,14 @@ fn a_tenant_that_neither_side_has_is_said_not_to_be_found() {
         }
     }
 }
+
+#[test]
+fn an_expression_that_mysql_does_not_accept_is_named_by_its_key() {
+    let pair = database();
+    pair.mysql("CREATE TABLE t (id INT PRIMARY KEY)");
+    for (setting, key) in [("where = 'id >'", "where"), ("columns.n = { from = 'di' }", "columns.n.from")] {
+        let cli = Cli::new(&pair).config(&format!("[tables.t]\n{setting}"));
+        cli.run("copy --create").refused().says(&format!("does not accept {key} = "));
+    }
+    assert!(clickhouse_tables(&pair).is_empty());
+}
