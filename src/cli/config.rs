@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::Deserialize;
 
-use crate::clickhouse::syntax;
 use crate::plan::options::TableOptions;
 use crate::problem::{nearest_hint, problem};
+use crate::schema::clickhouse::syntax;
 
 pub const DEFAULT_PATH: &str = "clickferry.toml";
 /// Both are far beyond real use. Parsing takes memory and stack in proportion to them.

@@ -5,13 +5,12 @@ use anyhow::Result;
 use super::args::{CopyFlags, Global};
 use super::config::Config;
 use super::{Exit, settings};
-use crate::parallel;
+use crate::commands::connect::Session;
+use crate::commands::copy;
+use crate::plan::job::{CopyJob, Limits, Selection};
 use crate::plan::options::Allowed;
-use crate::report;
 use crate::report::dry_run::{Previewed, Script};
-use crate::run::copy;
-use crate::run::job::{CopyJob, Limits, Selection};
-use crate::run::session::Session;
+use crate::{parallel, report};
 
 /// One reader keeps up with a rate limit below this, and loads MySQL more evenly than several.
 const ONE_READER_RATE: u64 = 200_000;

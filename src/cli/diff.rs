@@ -6,12 +6,12 @@ use toml_edit::{Array, DocumentMut, Item, Table};
 use super::args::{DiffFlags, Global};
 use super::config::{Config, read_text};
 use super::{Exit, settings};
-use crate::mysql::schema::same_name;
+use crate::commands::planning::inspect;
 use crate::plan::create::Probed;
 use crate::plan::drift::{self, Drift};
 use crate::plan::options::Allowed;
 use crate::plan::table::TablePlan;
-use crate::run::inspect;
+use crate::schema::mysql::table::same_name;
 use crate::{console, report};
 
 pub fn run(global: &Global, config: &Config, flags: &DiffFlags) -> Result<Exit> {

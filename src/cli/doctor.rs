@@ -5,9 +5,9 @@ use anyhow::Result;
 use super::args::{Global, ScopeFlags};
 use super::config::Config;
 use super::{Exit, settings};
+use crate::commands::doctor::{self, Level, Patient};
+use crate::plan::job::{CopyJob, Source};
 use crate::problem::problem;
-use crate::run::doctor::{self, Level, Patient};
-use crate::run::job::{CopyJob, Source};
 use crate::{cancel, console, report};
 
 pub fn run(global: &Global, config: &Config, scope: &ScopeFlags) -> Result<Exit> {

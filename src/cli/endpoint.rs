@@ -8,8 +8,8 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use super::url_options::{self, Options};
-use crate::mysql::endpoint::Tls;
 use crate::problem::problem;
+use crate::source::mysql::endpoint::Tls;
 
 /// A URL's parts, decoded.
 pub struct Parsed {

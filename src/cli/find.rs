@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::args::{FindFlags, Global};
 use super::config::Config;
 use super::{Exit, settings};
-use crate::run::find;
+use crate::commands::find;
 use crate::{cancel, console, report};
 
 pub fn run(global: &Global, config: &Config, flags: &FindFlags) -> Result<Exit> {

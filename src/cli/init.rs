@@ -11,11 +11,11 @@ use super::args::{Global, InitFlags};
 use super::config::{Config, DEFAULT_PATH, read_text};
 use super::endpoint::{CLICKHOUSE, MYSQL};
 use super::{Exit, password, settings, url_options};
+use crate::commands::connect::Session;
+use crate::commands::planning::inspect;
+use crate::plan::job::{Settings, Source};
 use crate::problem::problem;
 use crate::report::init::{self, Draft};
-use crate::run::inspect;
-use crate::run::job::{Settings, Source};
-use crate::run::session::Session;
 use crate::{cancel, console};
 
 pub fn run(global: &Global, flags: &InitFlags) -> Result<Exit> {

@@ -9,13 +9,13 @@ use super::config::Config;
 use super::endpoint::{CLICKHOUSE, Kind, MYSQL, Parsed};
 use super::password::{self, Sources};
 use super::tunnel;
-use crate::clickhouse::http::ClickhouseEndpoint;
-use crate::iceberg::location::{Location, Place, S3_VARIABLES};
-use crate::mysql::endpoint::{MysqlEndpoint, Tls};
+use crate::commands::connect::Session;
+use crate::plan::job::{Selection, Settings, Source};
 use crate::problem::problem;
-use crate::run::job::{Selection, Settings, Source};
-use crate::run::session::Session;
 use crate::secret::Password;
+use crate::source::iceberg::location::{Location, Place, S3_VARIABLES};
+use crate::source::mysql::endpoint::{MysqlEndpoint, Tls};
+use crate::target::http::ClickhouseEndpoint;
 use crate::{console, parallel};
 
 pub fn connect(global: &Global, config: &Config) -> Result<Session> {
@@ -193,7 +193,7 @@ fn mysql_endpoint(global: &Global, config: &Config) -> Result<MysqlEndpoint> {
 }
 
 fn ca_file(path: Option<PathBuf>) -> Result<Option<PathBuf>> {
-    path.iter().try_for_each(|path| super::config::read_text(path).map(drop))?;
+    path.iter().try_for_each(|path| crate::cli::config::read_text(path).map(drop))?;
     Ok(path)
 }
 

@@ -5,11 +5,11 @@ use anyhow::Result;
 use super::args::{Global, StatusFlags};
 use super::config::Config;
 use super::{Exit, settings};
-use crate::clickhouse::connection::Connection;
+use crate::commands::connect::new_run_id;
+use crate::commands::status::{self, Question};
+use crate::plan::job::Selection;
 use crate::report;
-use crate::run::job::Selection;
-use crate::run::session::new_run_id;
-use crate::run::status::{self, Question};
+use crate::target::connection::Connection;
 
 pub fn run(global: &Global, config: &Config, flags: &StatusFlags) -> Result<Exit> {
     let named = [&flags.scope.table[..], flags.history.clone().flatten().as_slice()].concat();

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::args::{Global, SyncFlags};
 use super::config::Config;
 use super::{Exit, copy, settings};
-use crate::run::sync::{self, Scoped, SyncJob};
+use crate::commands::sync::{self, Scoped, SyncJob};
 use crate::{cancel, console, report};
 
 /// A server that is down is not asked more often than this, whatever `--every` says.

@@ -9,11 +9,11 @@ use anyhow::Result;
 use super::args::{Global, duration};
 use super::config::Config;
 use super::endpoint::{CLICKHOUSE, Kind, MYSQL};
-use crate::clickhouse::http::ClickhouseEndpoint;
 use crate::console;
-use crate::mysql::endpoint::MysqlEndpoint;
 use crate::problem::problem;
-use crate::run::tunnel::{Server, Tunnel};
+use crate::source::mysql::endpoint::MysqlEndpoint;
+use crate::target::http::ClickhouseEndpoint;
+use crate::tunnel::{Server, Tunnel};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
 

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use percent_encoding::percent_decode_str;
 
-use crate::mysql::endpoint::Tls;
 use crate::problem::problem;
+use crate::source::mysql::endpoint::Tls;
 
 #[derive(Default)]
 pub struct Options {

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::args::{Global, VerifyFlags};
 use super::config::Config;
 use super::{Exit, settings};
-use crate::run::verify;
+use crate::commands::verify;
 use crate::{console, report};
 
 pub fn run(global: &Global, config: &Config, flags: &VerifyFlags) -> Result<Exit> {

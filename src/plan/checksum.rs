@@ -7,7 +7,7 @@ use super::cast::{STORED, Wire};
 use super::columns::{ColumnPlan, Substitute};
 use super::hazards::is_constant;
 use super::table::TablePlan;
-use crate::{clickhouse, mysql};
+use crate::schema::{clickhouse, mysql};
 
 /// One expression in each dialect, with equal results for equal rows.
 #[derive(Debug, Clone)]
@@ -49,7 +49,9 @@ fn substitute(plan: &TablePlan, column: &ColumnPlan) -> Result<Option<String>, (
     Ok(values.into_iter().flatten().next())
 }
 
-fn covered(plan: &TablePlan) -> impl Iterator<Item = (&ColumnPlan, &super::cast::Digest, Option<String>)> {
+fn covered(
+    plan: &TablePlan,
+) -> impl Iterator<Item = (&ColumnPlan, &crate::plan::cast::Digest, Option<String>)> {
     plan.columns
         .iter()
         .filter(|column| column.target.is_stored())
@@ -59,11 +61,12 @@ fn covered(plan: &TablePlan) -> impl Iterator<Item = (&ColumnPlan, &super::cast:
 impl Checksum {
     /// Expressions for ClickHouse to evaluate first: the text of each substitute, in hex.
     pub fn constants(plan: &TablePlan) -> Vec<String> {
-        let text = |(column, digest, substitute): (&ColumnPlan, &super::cast::Digest, Option<String>)| {
-            let stored =
-                format!("CAST({}, {})", substitute?, clickhouse::quote::text(&column.target.kind.inner));
-            Some(format!("hex({})", digest.clickhouse.replace(STORED, &stored)))
-        };
+        let text =
+            |(column, digest, substitute): (&ColumnPlan, &crate::plan::cast::Digest, Option<String>)| {
+                let stored =
+                    format!("CAST({}, {})", substitute?, clickhouse::quote::text(&column.target.kind.inner));
+                Some(format!("hex({})", digest.clickhouse.replace(STORED, &stored)))
+            };
         covered(plan).filter_map(text).collect()
     }
 

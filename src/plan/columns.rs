@@ -2,12 +2,12 @@
 
 use super::cast::{self, Lossy, Pair, Rule, Servers, Wire, wire};
 use super::options::ColumnOptions;
-use crate::clickhouse::quote;
-use crate::clickhouse::schema::{Filling, TargetColumn};
-use crate::clickhouse::types::Base;
-use crate::mysql::rows::NO_DATE;
-use crate::mysql::schema::SourceColumn;
 use crate::problem::Problem;
+use crate::schema::clickhouse::quote;
+use crate::schema::clickhouse::table::{Filling, TargetColumn};
+use crate::schema::clickhouse::types::Base;
+use crate::schema::mysql::table::SourceColumn;
+use crate::source::mysql::rows::NO_DATE;
 
 /// What the target gets in place of a missing value.
 #[derive(Debug, Clone)]

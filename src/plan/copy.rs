@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use super::hazards::{Facts, is_volatile};
-use super::load::{Load, RangeLoad};
-use super::publish::{Publication, Step, waking_comment};
+use super::insert::{Load, RangeLoad};
 use super::route::Choice;
-use super::staging::{self, STAGING, Stem};
+use super::scope::Scope;
 use super::table::TablePlan;
-use super::tenant::Scope;
+use super::work_tables::{self, STAGING, Stem};
 use super::{drift, ttl};
-use crate::clickhouse::schema::{ClickhouseServer, Engine, Filling, TableName};
-use crate::mysql::gateway::Path;
-use crate::mysql::select::{Condition, Select};
+use crate::publish::{Publication, Step, waking_comment};
+use crate::schema::clickhouse::table::{ClickhouseServer, Engine, Filling, TableName};
+use crate::schema::mysql::select::{Condition, Select};
+use crate::source::mysql::gateway::Path;
 
 /// How MySQL is to read a scope.
 #[derive(Debug, Clone)]
@@ -120,7 +120,8 @@ impl CopyPlan {
     }
 
     fn working_engine(&self) -> Engine {
-        let engine = if self.writes_small_parts() { staging::unmerged_engine } else { staging::plain_engine };
+        let engine =
+            if self.writes_small_parts() { work_tables::unmerged_engine } else { work_tables::plain_engine };
         engine(&self.table.target)
     }
 
@@ -128,14 +129,14 @@ impl CopyPlan {
         let (target, plain) = (&self.table.target, self.working_engine());
         let (engine, comment) =
             if self.step.swaps() { (None, target.comment.as_str()) } else { (Some(&plain), "") };
-        staging::create_like(&self.table, &self.staging(), engine, comment)
+        work_tables::create_like(&self.table, &self.staging(), engine, comment)
     }
 
     pub fn create_piece(&self, piece: &TableName, comment: &str) -> Vec<String> {
         if *piece == self.staging() {
             return self.create_staging();
         }
-        staging::create_like(&self.table, piece, Some(&self.working_engine()), comment)
+        work_tables::create_like(&self.table, piece, Some(&self.working_engine()), comment)
     }
 
     pub fn range_rows(&self, range: usize) -> Condition {
@@ -167,7 +168,7 @@ impl CopyPlan {
     ) -> Option<String> {
         let commands: Vec<String> = pieces
             .into_iter()
-            .flat_map(|(piece, partitions)| staging::attach_commands(piece, partitions, server))
+            .flat_map(|(piece, partitions)| work_tables::attach_commands(piece, partitions, server))
             .collect();
         (!commands.is_empty())
             .then(|| format!("ALTER TABLE {}\n  {}", self.staging().sql(), commands.join(",\n  ")))
@@ -191,7 +192,7 @@ impl CopyPlan {
         let target = &self.table.target;
         match (self.step.swaps(), self.table.creates) {
             (true, _) => Vec::new(),
-            (false, true) => staging::create_like(&self.table, &target.name, None, &target.comment),
+            (false, true) => work_tables::create_like(&self.table, &target.name, None, &target.comment),
             (false, false) => {
                 self.table.added.iter().map(|column| drift::add(&target.name, column)).collect()
             }
@@ -312,7 +313,7 @@ impl CopyPlan {
         add(
             "Count the target, write the ledger, and clear up.",
             "clickhouse",
-            vec![count, staging::drop_tables(working)],
+            vec![count, work_tables::drop_tables(working)],
         );
         script
     }

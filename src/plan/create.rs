@@ -5,15 +5,14 @@ use std::collections::HashMap;
 use chrono::NaiveDate;
 
 use super::options::TableOptions;
-use crate::clickhouse::quote;
-use crate::clickhouse::schema::{
+use crate::problem::Problem;
+use crate::schema::clickhouse::table::{
     DELETED_COLUMN, Engine, Filling, TableName, TargetColumn, TargetTable, VERSION_COLUMN,
 };
-use crate::clickhouse::syntax;
-use crate::clickhouse::types::{Base, TargetType};
-use crate::mysql::schema::{SourceColumn, SourceTable};
-use crate::mysql::types::Kind;
-use crate::problem::Problem;
+use crate::schema::clickhouse::types::{Base, TargetType};
+use crate::schema::clickhouse::{quote, syntax};
+use crate::schema::mysql::table::{SourceColumn, SourceTable};
+use crate::schema::mysql::types::Kind;
 
 /// What a column's values need beyond the usual type for it.
 #[derive(Debug, Clone, Copy, Default)]

@@ -4,12 +4,12 @@ use serde::Serialize;
 
 use super::columns::{ColumnPlan, Substitute};
 use super::create::{self, Needs, Probed};
-use super::staging::create_as_defined;
 use super::table::TablePlan;
-use crate::clickhouse::schema::{Filling, TableName, TargetColumn, TargetTable};
-use crate::clickhouse::types::Base;
-use crate::clickhouse::{quote, syntax};
-use crate::mysql::types::Kind;
+use super::work_tables::create_as_defined;
+use crate::schema::clickhouse::table::{Filling, TableName, TargetColumn, TargetTable};
+use crate::schema::clickhouse::types::Base;
+use crate::schema::clickhouse::{quote, syntax};
+use crate::schema::mysql::types::Kind;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -5,13 +5,13 @@
 use super::columns::ColumnPlan;
 use super::drift;
 use super::hazards::is_constant;
+use super::scope::Scope;
 use super::table::TablePlan;
-use super::tenant::Scope;
-use crate::clickhouse::schema::{Engine, Filling, TargetColumn};
-use crate::clickhouse::types::{Base, Integer};
-use crate::clickhouse::{quote, syntax};
-use crate::mysql::types::Kind;
 use crate::problem::Problem;
+use crate::schema::clickhouse::table::{Engine, Filling, TargetColumn};
+use crate::schema::clickhouse::types::{Base, Integer};
+use crate::schema::clickhouse::{quote, syntax};
+use crate::schema::mysql::types::Kind;
 
 /// A query that returns no row, or else one text that says where the harm would be done.
 pub struct Check {

@@ -7,13 +7,13 @@ use indicatif::HumanBytes;
 use super::create::might_create;
 use super::options::Allowed;
 use super::rules::Rules;
+use super::scope::Scope;
 use super::table::TablePlan;
-use super::tenant::Scope;
-use crate::clickhouse::schema::{Filling, TargetColumn};
-use crate::clickhouse::{quote, syntax};
 use crate::console::{number, rows};
-use crate::mysql::schema::SourceColumn;
 use crate::problem::Problem;
+use crate::schema::clickhouse::table::{Filling, TargetColumn};
+use crate::schema::clickhouse::{quote, syntax};
+use crate::schema::mysql::table::SourceColumn;
 
 /// Functions whose value differs from one insert to the next.
 const VOLATILE: [&str; 10] =

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::cast::Lossy;
-use crate::mysql::schema::same_name;
+use crate::schema::mysql::table::same_name;
 
 /// One `[tables.NAME]` section of the config, with the flags that stand for its keys applied.
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -60,7 +60,7 @@ pub struct ColumnOptions {
 /// An expression that left its brackets would also leave the tenant filter.
 fn expression<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
     let sql = String::deserialize(from)?;
-    match crate::clickhouse::syntax::is_balanced(&sql) {
+    match crate::schema::clickhouse::syntax::is_balanced(&sql) {
         true => Ok(Some(sql)),
         false => Err(serde::de::Error::custom("the quotes or brackets of this expression do not balance")),
     }
@@ -100,7 +100,11 @@ fn key<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
         Key::One(list) => list,
         Key::Many(parts) => parts.join(", "),
     };
-    Ok(Some(if crate::clickhouse::syntax::items(&list).len() == 1 { list } else { format!("({list})") }))
+    Ok(Some(if crate::schema::clickhouse::syntax::items(&list).len() == 1 {
+        list
+    } else {
+        format!("({list})")
+    }))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]

@@ -7,10 +7,10 @@ use super::columns::ColumnPlan;
 use super::create::{self, Needs};
 use super::drift;
 use super::table::TablePlan;
-use crate::clickhouse::schema::{Filling, TargetColumn};
-use crate::clickhouse::types::Base;
-use crate::mysql::types::Kind;
 use crate::problem::Problem;
+use crate::schema::clickhouse::table::{Filling, TargetColumn};
+use crate::schema::clickhouse::types::Base;
+use crate::schema::mysql::types::Kind;
 
 /// `printed` is the value in its wire form, or `None` for NULL. `key` reads ` (id = 7)`.
 pub fn explain(plan: &TablePlan, column: &ColumnPlan, printed: Option<&[u8]>, key: &str) -> Problem {

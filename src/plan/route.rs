@@ -5,10 +5,10 @@ use super::cast::{Lossy, Servers, Wire};
 use super::columns::ColumnPlan;
 use super::options::Route;
 use super::table::TablePlan;
-use crate::mysql::gateway::is_misquoted;
-use crate::mysql::inherited::Limit;
-use crate::mysql::select::Condition;
 use crate::problem::Problem;
+use crate::schema::mysql::select::Condition;
+use crate::source::mysql::gateway::is_misquoted;
+use crate::source::mysql::inherited::Limit;
 
 /// For each route, why it cannot be taken at all.
 #[derive(Debug, Clone)]

@@ -6,11 +6,11 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::columns::{ColumnPlan, Substitute};
-use super::staging::fingerprint;
 use super::table::TablePlan;
-use crate::clickhouse::syntax;
-use crate::mysql::binlog::statement::names;
-use crate::mysql::schema::{SourceColumn, same_name};
+use super::work_tables::fingerprint;
+use crate::schema::clickhouse::syntax;
+use crate::schema::mysql::table::{SourceColumn, same_name};
+use crate::source::mysql::binlog::statement::names;
 
 /// Functions that leave a value readable.
 const TRANSPARENT: [&str; 8] = ["", "lower", "upper", "lcase", "ucase", "trim", "ltrim", "rtrim"];
@@ -50,7 +50,7 @@ pub fn reveals(column: &SourceColumn, name: &str) -> bool {
             _ => break,
         }
     }
-    same_name(sql, name) || same_name(sql, &crate::mysql::quote::name(name))
+    same_name(sql, name) || same_name(sql, &crate::schema::mysql::quote::name(name))
 }
 
 fn readers<'p>(plan: &'p TablePlan, name: &'p str) -> impl Iterator<Item = &'p SourceColumn> {
@@ -113,7 +113,7 @@ impl Rules {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::mysql::types::SourceType;
+    use crate::schema::mysql::types::SourceType;
 
     #[test]
     fn only_a_change_of_case_or_spaces_leaves_a_value_readable() {

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::copy::CopyPlan;
 use super::rules::Rules;
-use super::staging::fingerprint;
-use crate::mysql::binlog::Bookmark;
+use super::work_tables::fingerprint;
+use crate::source::mysql::binlog::Bookmark;
 use crate::stored::known;
 
 pub const FORMAT: u32 = 2;

@@ -5,13 +5,13 @@ use super::columns::ColumnPlan;
 use super::create::{self, Probed};
 use super::options::{Allowed, TableOptions};
 use super::rules;
-use crate::clickhouse::schema::{
+use crate::problem::{Problem, is_near, nearest_hint};
+use crate::schema::clickhouse::table::{
     DELETED_COLUMN, Filling, TableName, TargetColumn, TargetTable, VERSION_COLUMN,
 };
-use crate::mysql::quote;
-use crate::mysql::schema::{SourceColumn, SourceTable, same_name};
-use crate::mysql::select::Condition;
-use crate::problem::{Problem, is_near, nearest_hint};
+use crate::schema::mysql::quote;
+use crate::schema::mysql::select::Condition;
+use crate::schema::mysql::table::{SourceColumn, SourceTable, same_name};
 
 pub const TENANT_COLUMNS: [&str; 2] = ["org_id", "tenant_id"];
 
@@ -274,7 +274,7 @@ impl TablePlan {
     pub fn filling(&self, target_column: &str) -> Option<&ColumnPlan> {
         self.columns
             .iter()
-            .find(|column| column.target.name == crate::clickhouse::syntax::unquote(target_column))
+            .find(|column| column.target.name == crate::schema::clickhouse::syntax::unquote(target_column))
     }
 
     pub fn source(&self) -> &SourceTable {
@@ -299,7 +299,7 @@ impl TablePlan {
         let table = &self.source().name;
         if let Some((source, target)) = self.unruled.first() {
             let retype = create::widened(source, target, create::Needs::default());
-            let retype = retype.map(|kind| super::refusal::retyping(self, target, &kind));
+            let retype = retype.map(|kind| crate::plan::refusal::retyping(self, target, &kind));
             return Err(Problem::new(
                 format!("{table}.{}: no rule casts {} to {}", source.name, source.kind, target.kind),
                 format!(

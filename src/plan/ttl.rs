@@ -1,7 +1,7 @@
 //! Which rows a table's TTL may remove at any moment, so that counts can leave them out.
 
-use crate::clickhouse::schema::Engine;
-use crate::clickhouse::syntax::{items, split_once};
+use crate::schema::clickhouse::syntax::{items, split_once};
+use crate::schema::clickhouse::table::Engine;
 
 /// A rule that removes or folds rows once `expires` has passed, where `condition` holds.
 pub struct Expiry<'a> {

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use super::{Format, casts, columns, detail, failure, print_json, print_text, scope_json};
 use crate::cancel::Interrupted;
+use crate::commands::copy::{Copied, Finished};
 use crate::console::{number, rows};
 use crate::plan::copy::{CopyPlan, title};
-use crate::run::copy::{Copied, Finished};
 
 /// Reports a scope as soon as it ends.
 pub fn one(format: Format, finished: &Finished) {

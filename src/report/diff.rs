@@ -54,7 +54,7 @@ pub fn print(format: Format, tables: &[(TablePlan, Vec<Drift>)]) {
 }
 
 fn column_table(plan: &TablePlan) -> String {
-    let source_type = |source: &crate::mysql::schema::SourceColumn| {
+    let source_type = |source: &crate::schema::mysql::table::SourceColumn| {
         format!("{}{}", source.kind, if source.nullable { " NULL" } else { "" })
     };
     let cast = |column: &ColumnPlan| {

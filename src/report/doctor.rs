@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{Format, annotate, inert, print_json, print_text};
-use crate::run::doctor::{Check, Level};
+use crate::commands::doctor::{Check, Level};
 
 pub fn print(format: Format, checks: &[Check]) {
     let ok = checks.iter().all(|check| check.level != Level::Failed);

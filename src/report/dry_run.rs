@@ -4,9 +4,9 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{Format, casts, failure, print_json, print_text, scope_json};
-use crate::clickhouse::connection::PASSWORD_PARAMETER;
 use crate::console::{number, rows};
 use crate::plan::copy::{CopyPlan, Statement, title};
+use crate::target::connection::PASSWORD_PARAMETER;
 
 pub struct Previewed {
     pub table: String,

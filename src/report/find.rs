@@ -4,8 +4,8 @@ use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::{Format, listing, print_json, print_text};
+use crate::commands::find::Found;
 use crate::console::number;
-use crate::run::find::Found;
 
 pub fn print(format: Format, found: &[Found], tenants: &[String]) {
     if format == Format::Json {

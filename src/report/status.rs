@@ -6,11 +6,11 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Format, annotate, inert, listing, print_json, print_text};
+use crate::commands::status::Status;
+use crate::commands::status::running::{Phase, Running};
+use crate::commands::status::scope::{Run, ScopeStatus, State};
 use crate::console::number;
 use crate::plan::copy::title;
-use crate::run::status::Status;
-use crate::run::status::running::{Phase, Running};
-use crate::run::status::scope::{Run, ScopeStatus, State};
 
 pub fn print(format: Format, status: &Status) {
     if format == Format::Json {

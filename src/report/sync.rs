@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 
 use super::{Format, casts, copy, detail, dry_run, failure, print_json, print_text, scope_json};
 use crate::cancel::Interrupted;
+use crate::commands::sync::decide::Decision;
+use crate::commands::sync::{Done, Preview, Scoped, Synced};
 use crate::console::{self, number, rows};
 use crate::plan::copy::{CopyPlan, title};
 use crate::plan::drift::{self, DriftKind};
 use crate::problem::hint_of;
-use crate::run::sync::decide::Decision;
-use crate::run::sync::{Done, Preview, Scoped, Synced};
 
 /// Reports a scope if it has failed.
 pub fn failed<T>(format: Format, scope: &Scoped<T>) {

@@ -4,9 +4,9 @@ use serde_json::json;
 
 use super::casts::NO_SUCH_TENANT;
 use super::{Format, annotate, detail, failure, print_json, print_text, scope_json};
+use crate::commands::verify::{Comparison, Verified};
 use crate::console::{number, rows};
 use crate::plan::copy::title;
-use crate::run::verify::{Comparison, Verified};
 
 pub fn print(format: Format, verified: &[Verified]) {
     for scope in verified {

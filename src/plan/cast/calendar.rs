@@ -3,12 +3,12 @@
 
 use chrono::{NaiveDate, NaiveTime};
 
-use super::wire::ZERO_MOMENT;
-use super::{Digest, Lossy, Pair, Rule, STORED, Wire, date_range, wire};
-use crate::clickhouse::quote;
-use crate::clickhouse::types::Base;
-use crate::mysql::rows::NO_DATE;
-use crate::mysql::types::{Kind, SourceType};
+use super::wire::{self, ZERO_MOMENT};
+use super::{Digest, Lossy, Pair, Rule, STORED, Wire, date_range};
+use crate::schema::clickhouse::quote;
+use crate::schema::clickhouse::types::Base;
+use crate::schema::mysql::types::{Kind, SourceType};
+use crate::source::mysql::rows::NO_DATE;
 
 const SECOND: i64 = 1_000_000;
 const DAY: i64 = 86_400 * SECOND;

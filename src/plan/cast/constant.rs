@@ -2,10 +2,10 @@
 
 use super::wire::Transport;
 use super::{Pair, Rule, Servers, rule};
-use crate::clickhouse::quote;
-use crate::clickhouse::types::{Base, TargetType};
-use crate::mysql::schema::SourceColumn;
-use crate::mysql::types::SourceType;
+use crate::schema::clickhouse::quote;
+use crate::schema::clickhouse::types::{Base, TargetType};
+use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::types::SourceType;
 
 /// The rule that brings `text` into the target's type. Its expressions are constants.
 pub fn constant(text: &str, target: &TargetType, servers: Servers) -> Option<Rule> {

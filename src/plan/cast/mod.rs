@@ -12,14 +12,14 @@ pub mod wire;
 
 use serde::{Deserialize, Serialize};
 
+use crate::schema::clickhouse::table::ClickhouseServer;
+use crate::schema::clickhouse::types::{Base, Integer, TargetType};
+use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::types::Kind;
+use crate::source::mysql::server::MysqlServer;
+
 pub use constant::constant;
 pub use wire::Wire;
-
-use crate::clickhouse::schema::ClickhouseServer;
-use crate::clickhouse::types::{Base, Integer, TargetType};
-use crate::mysql::schema::SourceColumn;
-use crate::mysql::server::MysqlServer;
-use crate::mysql::types::Kind;
 
 /// Stands for the target column in [`Digest::clickhouse`].
 pub const STORED: &str = "{stored}";

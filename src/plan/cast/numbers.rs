@@ -1,8 +1,8 @@
 //! Rules between integers, decimals and floats.
 
 use super::{Digest, Lossy, Pair, Rule, STORED, Wire, text, wire};
-use crate::clickhouse::types::{Base, Integer};
-use crate::mysql::types::Kind;
+use crate::schema::clickhouse::types::{Base, Integer};
+use crate::schema::mysql::types::Kind;
 
 /// The values of a target that counts exactly.
 struct Exact {

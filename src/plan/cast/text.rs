@@ -1,9 +1,9 @@
 //! Rules for values that travel as text or bytes.
 
 use super::{Pair, Rule, STORED, Wire, calendar, numbers, wire};
-use crate::clickhouse::quote;
-use crate::clickhouse::types::Base;
-use crate::mysql::types::Kind;
+use crate::schema::clickhouse::quote;
+use crate::schema::clickhouse::types::Base;
+use crate::schema::mysql::types::Kind;
 
 /// The tokens of a JSON text: strings, numbers, literals and brackets.
 const JSON_TOKEN: &str = r#""(?:[^"\\]|\\.)*"|[^\s,:\[\]{}"]+|[\[\]{}]"#;

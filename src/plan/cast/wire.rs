@@ -2,13 +2,13 @@
 
 use chrono::DateTime;
 
-use crate::clickhouse::native::NativeType;
-use crate::clickhouse::types::Integer;
-use crate::mysql::gateway::is_misquoted;
-use crate::mysql::rows::NO_DATE;
-use crate::mysql::schema::SourceColumn;
-use crate::mysql::server::MysqlServer;
-use crate::mysql::types::Kind;
+use crate::schema::clickhouse::types::Integer;
+use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::types::Kind;
+use crate::source::mysql::gateway::is_misquoted;
+use crate::source::mysql::rows::NO_DATE;
+use crate::source::mysql::server::MysqlServer;
+use crate::target::native::NativeType;
 
 /// Starts the text of a value that MySQL could not export. No UTF-8 text holds this byte.
 const UNEXPORTABLE: u8 = 0xFF;

@@ -5,23 +5,23 @@ use std::sync::Arc;
 
 use super::keys::{Identity, cast, has_hash, listed};
 use super::versions::Version;
-use crate::clickhouse::quote;
-use crate::clickhouse::schema::{Engine, Filling, TableName, TargetColumn, TargetTable};
-use crate::clickhouse::types::{Base, TargetType};
-use crate::mysql::binlog::Gap;
-use crate::mysql::changed::RowKey;
-use crate::mysql::schema::SourceColumn;
 use crate::plan::cast::wire::{self, Transport};
 use crate::plan::cast::{Servers, Wire};
 use crate::plan::columns::{ColumnPlan, Substitute};
 use crate::plan::copy::{CopyPlan, Reading, Statement};
 use crate::plan::hazards::is_constant;
-use crate::plan::load::Load;
+use crate::plan::insert::Load;
 use crate::plan::options::ColumnOptions;
-use crate::plan::publish::Step;
 use crate::plan::rules;
+use crate::plan::scope::Scope;
 use crate::plan::table::TablePlan;
-use crate::plan::tenant::Scope;
+use crate::publish::Step;
+use crate::schema::clickhouse::quote;
+use crate::schema::clickhouse::table::{Engine, Filling, TableName, TargetColumn, TargetTable};
+use crate::schema::clickhouse::types::{Base, TargetType};
+use crate::schema::mysql::table::SourceColumn;
+use crate::source::mysql::binlog::Gap;
+use crate::source::mysql::changed::RowKey;
 
 const BUCKETS: u32 = 1 << 18;
 

@@ -1,17 +1,17 @@
 //! How a row of MySQL is found again in the target: by its key, cast as a load casts it.
 
-use crate::clickhouse::schema::{Engine, key_parts};
-use crate::clickhouse::types::Base;
-use crate::clickhouse::{quote, syntax};
-use crate::mysql::binlog::Gap;
-use crate::mysql::changed::{RowKey, is_listable};
-use crate::mysql::schema::SourceColumn;
-use crate::mysql::types::Kind;
 use crate::plan::cast::Wire;
 use crate::plan::cast::wire::Transport;
 use crate::plan::columns::ColumnPlan;
 use crate::plan::copy::CopyPlan;
 use crate::plan::table::TablePlan;
+use crate::schema::clickhouse::table::{Engine, key_parts};
+use crate::schema::clickhouse::types::Base;
+use crate::schema::clickhouse::{quote, syntax};
+use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::types::Kind;
+use crate::source::mysql::binlog::Gap;
+use crate::source::mysql::changed::{RowKey, is_listable};
 
 /// Reading a row by its key costs several times as much as reading it in a scan.
 const ROWS_PER_KEY: u64 = 4;

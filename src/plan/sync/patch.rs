@@ -1,20 +1,21 @@
 //! Replacing the rows of some keys. Doing it twice leaves the same rows as doing it once.
 
 use super::keys::{Identity, sorts_by};
-use crate::clickhouse::quote;
-use crate::clickhouse::schema::{ClickhouseServer, DELETED_COLUMN, TableName, TargetTable, VERSION_COLUMN};
-use crate::clickhouse::syntax;
-use crate::mysql::binlog::Gap;
-use crate::mysql::changed::{self, RowKey};
-use crate::mysql::schema::Index;
 use crate::plan::cast::Servers;
 use crate::plan::cast::wire::Transport;
 use crate::plan::copy::{CopyPlan, Reading, Statement};
-use crate::plan::load::Load;
+use crate::plan::insert::Load;
 use crate::plan::options::Route;
-use crate::plan::publish::{Publication, Step, waking_comment};
 use crate::plan::route::Choice;
-use crate::plan::staging::{STAGING, attach_commands, drop_tables};
+use crate::plan::work_tables::{STAGING, attach_commands, drop_tables};
+use crate::publish::{Publication, Step, waking_comment};
+use crate::schema::clickhouse::table::{
+    ClickhouseServer, DELETED_COLUMN, TableName, TargetTable, VERSION_COLUMN,
+};
+use crate::schema::clickhouse::{quote, syntax};
+use crate::schema::mysql::table::Index;
+use crate::source::mysql::binlog::Gap;
+use crate::source::mysql::changed::{self, RowKey};
 
 /// A replicated table keeps each delete in Keeper, whose nodes hold a megabyte.
 const LONGEST_REPLICATED_DELETE: usize = 700_000;

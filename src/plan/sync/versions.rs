@@ -5,13 +5,13 @@
 
 use std::time::Duration;
 
-use crate::mysql::schema::SourceColumn;
-use crate::mysql::select::Condition;
-use crate::mysql::types::Kind;
 use crate::plan::cast::Wire;
 use crate::plan::cast::wire::{self, Transport};
 use crate::plan::columns::ColumnPlan;
 use crate::plan::saved::Unsettled;
+use crate::schema::mysql::select::Condition;
+use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::types::Kind;
 
 /// How long after giving out a version a transaction may still commit, and be noticed.
 const LONGEST_TRANSACTION: Duration = Duration::from_secs(600);

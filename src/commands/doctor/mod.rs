@@ -1,0 +1,214 @@
+//! The checks of `doctor`. Each only reads, and one that fails stops only those that need it.
+
+mod grants;
+mod source;
+mod tables;
+
+use anyhow::Result;
+use indicatif::HumanBytes;
+use serde::Serialize;
+
+use crate::commands::connect::{Session, new_run_id};
+use crate::plan::job::{CopyJob, Settings};
+use crate::plan::options::Route;
+use crate::problem::{Problem, hint_of};
+use crate::schema::clickhouse::quote;
+use crate::source::mysql::connect::{directly, not_connected};
+use crate::source::mysql::endpoint::MysqlEndpoint;
+use crate::target::connection::Connection;
+use crate::target::http::ClickhouseEndpoint;
+use crate::target::settings::Need;
+
+pub struct Patient {
+    pub mysql: Result<MysqlEndpoint>,
+    pub clickhouse: Result<ClickhouseEndpoint>,
+    /// Present when both of the above are.
+    pub settings: Option<Settings>,
+    pub work_database: Option<String>,
+    pub job: CopyJob,
+    /// Whether a scope was named, whose copies are then planned.
+    pub plans: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    /// A copy works, but is slower or less guarded than it could be.
+    Warning,
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Check {
+    #[serde(rename = "check")]
+    pub name: &'static str,
+    #[serde(rename = "result")]
+    pub level: Level,
+    pub detail: String,
+    pub fixes: Vec<String>,
+    pub table: Option<String>,
+    pub column: Option<String>,
+}
+
+impl Check {
+    fn new(name: &'static str, level: Level, detail: impl Into<String>) -> Self {
+        Self { name, level, detail: detail.into(), fixes: Vec::new(), table: None, column: None }
+    }
+
+    fn ok(name: &'static str, detail: impl Into<String>) -> Self {
+        Self::new(name, Level::Ok, detail)
+    }
+
+    fn of(name: &'static str, level: Level, error: &anyhow::Error) -> Self {
+        // Only a Problem's hint is a fix: the others' is to run doctor.
+        let fix = Some(hint_of(error)).filter(|hint| !hint.contains("clickferry doctor"));
+        Self { fixes: fix.into_iter().collect(), ..Self::new(name, level, format!("{error:#}")) }
+    }
+
+    fn failed(name: &'static str, error: &anyhow::Error) -> Self {
+        Self::of(name, Level::Failed, error)
+    }
+
+    fn fix(mut self, fix: impl Into<String>) -> Self {
+        self.fixes.push(fix.into());
+        self
+    }
+
+    fn about(self, table: &str) -> Self {
+        Self { table: Some(table.into()), ..self }
+    }
+}
+
+pub fn examine(patient: &Patient) -> Vec<Check> {
+    let mut checks = Vec::new();
+    let endpoint = patient.clickhouse.as_ref().map_err(|error| Check::failed("clickhouse", error));
+    let connected = endpoint.and_then(|endpoint| {
+        Connection::open(endpoint, &new_run_id()).map_err(|error| Check::failed("clickhouse", &error))
+    });
+    let clickhouse = connected.map_err(|check| checks.push(check)).ok();
+    if let Some(clickhouse) = &clickhouse {
+        let work_database = patient.work_database.as_ref().unwrap_or(&clickhouse.endpoint.database);
+        checks.push(version(clickhouse));
+        checks.extend(clickhouse.require(Need::Writing).err().map(|error| Check::failed("profile", &error)));
+        checks.extend(grants::of_server(clickhouse, work_database, patient.plans));
+        checks.extend(work_database_exists(clickhouse, work_database));
+        checks.extend(disk(clickhouse));
+    }
+    match (&patient.mysql, patient.settings.as_ref().filter(|_| clickhouse.is_some())) {
+        (Err(error), _) => checks.push(Check::failed("mysql", error)),
+        (Ok(endpoint), None) => match directly(endpoint).map_err(|error| not_connected(endpoint, &error)) {
+            Ok(reader) => checks.extend(source::examine(&reader, endpoint)),
+            Err(why) => checks.push(source::not_connected(endpoint, &why.into())),
+        },
+        (Ok(endpoint), Some(settings)) => match Session::open(settings) {
+            Ok(session) => {
+                checks.extend(source::examine(&session.reader, endpoint));
+                checks.extend(routes(&session, endpoint, patient.job.route));
+                checks.push(zones(&session));
+                checks.extend(settings.shards.iter().map(shard));
+                checks.extend(tables::examine(&session, endpoint, patient));
+            }
+            Err(error) => {
+                let mut check = source::not_connected(endpoint, &error);
+                if endpoint.has_path_from_clickhouse() {
+                    check
+                        .fixes
+                        .extend(clickhouse.iter().flat_map(|server| grants::for_mysql(server, endpoint)));
+                }
+                checks.push(check);
+            }
+        },
+    }
+    checks
+}
+
+fn version(clickhouse: &Connection) -> Check {
+    let (endpoint, server) = (&clickhouse.endpoint, &clickhouse.server);
+    let detail = format!(
+        "{} at {}, user {}, database {}",
+        server.version,
+        endpoint.address(),
+        endpoint.user,
+        endpoint.database
+    );
+    match server.at_least(24, 8) {
+        true => Check::ok("clickhouse", detail),
+        false => {
+            Check::new("clickhouse", Level::Warning, detail).fix("upgrade: 24.8 is the oldest version tested")
+        }
+    }
+}
+
+fn work_database_exists(clickhouse: &Connection, database: &str) -> Option<Check> {
+    let known = clickhouse.count(&format!("system.databases WHERE name = {}", quote::text(database)));
+    known.is_ok_and(|count| count == 0).then(|| {
+        Check::new(
+            "work database",
+            Level::Failed,
+            format!("ClickHouse shows this user no database `{database}`"),
+        )
+        .fix(format!("CREATE DATABASE IF NOT EXISTS {};", quote::name(database)))
+    })
+}
+
+/// Whether a given copy fits is part of its plan. A missing grant is reported with the grants.
+fn disk(clickhouse: &Connection) -> Option<Check> {
+    let sql = "SELECT unreserved_space, total_space FROM system.disks ORDER BY unreserved_space DESC LIMIT 1";
+    let row = clickhouse.row(sql).ok()?;
+    let (free, total): (u64, u64) = (row.optional(0)?, row.optional(1)?);
+    let detail = format!("{} free of {}", HumanBytes(free), HumanBytes(total));
+    Some(match free < total / 20 {
+        true => Check::new("disk", Level::Warning, detail)
+            .fix("free some: staging needs room beside the old rows"),
+        false => Check::ok("disk", detail),
+    })
+}
+
+/// One route is enough, unless `--route` asks for the other.
+fn routes(session: &Session, endpoint: &MysqlEndpoint, asked: Option<Route>) -> [Check; 2] {
+    let reach = session.reach(true);
+    let is_only_way =
+        |route| asked == Some(route) || (route == Route::Server && session.not_direct.is_some());
+    let check = |route: Route, name, reach: Result<(), Problem>, detail: String| match reach {
+        Ok(()) => Check::ok(name, detail),
+        Err(why) => {
+            Check::of(name, if is_only_way(route) { Level::Failed } else { Level::Warning }, &why.into())
+        }
+    };
+    let place = session.gateway.path.place();
+    let same = if session.not_direct.is_none() { "the same MySQL" } else { "MySQL" };
+    let mut server = check(
+        Route::Server,
+        "server route",
+        reach.server.map(drop),
+        format!("ClickHouse reaches {same} at {place}"),
+    );
+    if server.level != Level::Ok {
+        server.fixes.extend(grants::for_mysql(&session.clickhouse, endpoint));
+    }
+    let mut stream =
+        check(Route::Stream, "stream route", reach.stream, "clickferry reaches both servers".into());
+    if stream.level != Level::Ok {
+        stream.fixes =
+            vec!["open a tunnel to MySQL too, if you need this route, --consistent or the binlog".into()];
+    }
+    [server, stream]
+}
+
+fn zones(session: &Session) -> Check {
+    let (mysql, clickhouse) = (&session.reader.server, &session.clickhouse.server);
+    let detail = format!("MySQL {}, ClickHouse {}", mysql.time_zone, clickhouse.time_zone);
+    if clickhouse.has_mysql_query() || mysql.is_utc() {
+        return Check::ok("time zones", detail);
+    }
+    Check::new("time zones", Level::Warning, format!("{detail}: TIMESTAMP columns need the stream route"))
+        .fix("run MySQL in UTC, or upgrade ClickHouse to 26.7")
+}
+
+fn shard(endpoint: &ClickhouseEndpoint) -> Check {
+    match Connection::open(endpoint, &new_run_id()) {
+        Ok(shard) => Check::ok("shard", format!("{} at {}", shard.server.version, endpoint.address())),
+        Err(error) => Check::failed("shard", &error),
+    }
+}

@@ -1,0 +1,11 @@
+//! What each command does, once its flags are validated into a job.
+
+pub mod bookmarks;
+pub mod connect;
+pub mod copy;
+pub mod doctor;
+pub mod find;
+pub mod planning;
+pub mod status;
+pub mod sync;
+pub mod verify;

@@ -1,0 +1,164 @@
+//! Reading both schemas of the selected tables.
+
+use anyhow::Result;
+
+use crate::commands::connect::Session;
+use crate::console;
+use crate::plan::job::Selection;
+use crate::plan::options::TableOptions;
+use crate::plan::table::Inspected;
+use crate::problem::{nearest_hint, problem, server_code};
+use crate::schema::clickhouse::table::{TableName, TargetTable};
+use crate::schema::mysql::quote;
+use crate::schema::mysql::table::{SourceColumn, SourceTable, same_name};
+use crate::schema::mysql::types::SourceType;
+use crate::source::mysql::{catalog, selection};
+use crate::target::catalog::Catalog;
+
+/// Where each of the named tables goes.
+pub fn targets(session: &Session, selection: &Selection, tables: &[String]) -> Vec<TableName> {
+    tables.iter().map(|table| session.target_of(table, selection.options(table).target.as_deref())).collect()
+}
+
+pub fn read_targets(session: &Session, targets: &[TableName]) -> Result<Catalog> {
+    Catalog::read(&session.clickhouse, &targets.iter().map(|target| target.table.clone()).collect::<Vec<_>>())
+}
+
+/// Both sides of every selected table, for commands that only read.
+pub fn tables(session: &Session, selection: &Selection) -> Result<Vec<Inspected>> {
+    let selection = &selection::resolve(session, selection)?;
+    let sources = selection::sources(session, selection)?;
+    let names: Vec<String> = sources.iter().map(|table| table.name.clone()).collect();
+    pair(session, selection, sources, &read_targets(session, &targets(session, selection, &names))?)
+}
+
+/// Sets each source beside its target. Under `--all --tenant`, tables without tenants are named and left out.
+pub fn pair(
+    session: &Session,
+    selection: &Selection,
+    sources: Vec<SourceTable>,
+    catalog: &Catalog,
+) -> Result<Vec<Inspected>> {
+    let mut tables = Vec::new();
+    for source in sources {
+        let options = selection.options(&source.name);
+        let target_name = session.target_of(&source.name, options.target.as_deref());
+        if let Some(condition) = options.condition.as_ref().filter(|_| session.reader.tables_only().is_none())
+        {
+            describe(session, &source, "where", condition)?;
+        }
+        tables.push(Inspected {
+            expressions: expressions(session, &source, &options)?,
+            existing: catalog.table(&target_name).cloned(),
+            namesakes: catalog
+                .namesakes(&target_name)
+                .iter()
+                .filter(|table| may_be_its_copy(table, &source))
+                .map(|table| (table.name.clone(), table.total_rows))
+                .collect(),
+            source,
+            options,
+            target_name,
+        });
+    }
+    apply_null_as(selection, &mut tables)?;
+    if selection.tables.is_none() && !selection.tenants.is_empty() {
+        let configured =
+            |table: &Inspected| selection.tenant_column.is_none() && table.options.tenant_column.is_some();
+        let (kept, skipped): (Vec<_>, Vec<_>) = tables
+            .into_iter()
+            .partition(|table| configured(table) || !matches!(table.tenant_column(), Ok(None)));
+        match &skipped[..] {
+            [] => {}
+            [first, ..] if kept.is_empty() => return Err(first.no_tenant_column().into()),
+            _ => {
+                let names: Vec<&str> = skipped.iter().map(|table| table.source.name.as_str()).collect();
+                console::note(&format!("skipped, for want of a tenant column: {}", names.join(", ")));
+            }
+        }
+        tables = kept;
+    }
+    Ok(tables)
+}
+
+/// Most of its columns are the source's, and it has half of those. Unread columns rule nothing out.
+fn may_be_its_copy(table: &TargetTable, source: &SourceTable) -> bool {
+    let own = table.columns.iter().filter(|column| column.is_stored() && !column.name.starts_with("_sync_"));
+    let (all, shared) =
+        (own.clone().count(), own.filter(|column| source.column(&column.name).is_some()).count());
+    table.columns.is_empty() || (3 * shared > 2 * all && 2 * shared >= source.columns.len())
+}
+
+fn apply_null_as(selection: &Selection, tables: &mut [Inspected]) -> Result<()> {
+    for (name, value) in &selection.null_as {
+        let mut used = false;
+        for table in tables.iter_mut() {
+            let bare = match name.split_at_checked(table.source.name.len()) {
+                Some((start, rest)) if same_name(start, &table.source.name) => {
+                    rest.strip_prefix('.').unwrap_or(name)
+                }
+                _ => name,
+            };
+            let Some(column) = table
+                .offered()
+                .iter()
+                .find(|column| same_name(&column.name, bare))
+                .map(|column| column.name.clone())
+            else {
+                continue;
+            };
+            let key =
+                table.options.columns.keys().find(|key| same_name(key, &column)).cloned().unwrap_or(column);
+            table.options.columns.entry(key).or_default().null_as = Some(value.clone());
+            used = true;
+        }
+        if !used {
+            let known =
+                tables.iter().flat_map(|table| &table.source.columns).map(|column| column.name.as_str());
+            return Err(problem(
+                format!("--null-as: no selected table has a column `{name}`"),
+                nearest_hint(name, known),
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// The config's `from` settings as columns. A bare column name keeps that column's exact type.
+fn expressions(session: &Session, source: &SourceTable, options: &TableOptions) -> Result<Vec<SourceColumn>> {
+    let column = |(name, from): (&String, &String)| {
+        let bare =
+            from.trim().strip_prefix('`').and_then(|rest| rest.strip_suffix('`')).unwrap_or(from.trim());
+        if let Some(column) = source.column(bare) {
+            return Ok(SourceColumn { name: name.clone(), ..column.clone() });
+        }
+        let sql = quote::expression(from);
+        let kind = describe(session, source, &format!("columns.{name}.from"), from)?;
+        Ok(SourceColumn {
+            name: name.clone(),
+            sql,
+            kind,
+            nullable: true,
+            comment: String::new(),
+            declared: Default::default(),
+        })
+    };
+    options
+        .columns
+        .iter()
+        .filter_map(|(name, options)| Some((name, options.from.as_ref()?)))
+        .map(column)
+        .collect()
+}
+
+/// The type of the expression that the config has under `key`.
+fn describe(session: &Session, source: &SourceTable, key: &str, expression: &str) -> Result<SourceType> {
+    match catalog::describe(&session.reader, source, &[quote::expression(expression)]) {
+        Ok(mut kinds) => Ok(kinds.remove(0)),
+        Err(error) if server_code(&error).is_some() => Err(problem(
+            format!("{}: MySQL does not accept {key} = \"{expression}\": {error:#}", source.name),
+            "correct that expression in the config",
+        )),
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,161 @@
+//! `verify`: comparing a scope on both servers. No rows are moved.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::connect::Session;
+use super::planning::{expiry, facts, inspect};
+use crate::execute::checksum::{Difference, Summer};
+use crate::parallel;
+use crate::plan::columns::ColumnPlan;
+use crate::plan::create::Probed;
+use crate::plan::hazards;
+use crate::plan::job::Selection;
+use crate::plan::options::Allowed;
+use crate::plan::scope::Scope;
+use crate::plan::table::{Inspected, TablePlan};
+use crate::problem::problem;
+use crate::row::single;
+use crate::schema::mysql::select::Select;
+use crate::source::mysql::reading::{self, Split};
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Comparison {
+    /// MySQL or Iceberg.
+    #[serde(skip)]
+    pub source: &'static str,
+    pub matches: bool,
+    pub mysql_rows: u64,
+    /// `None` if the table is missing.
+    pub clickhouse_rows: Option<u64>,
+    /// Whether either side has a row of the tenant. `None` for a whole table.
+    pub tenant_found: Option<bool>,
+    /// `None` without `--checksum`.
+    pub checksum_matches: Option<bool>,
+    pub differences: Vec<Difference>,
+    /// Columns that the checksum could not cover.
+    pub uncovered: Vec<String>,
+    pub notes: Vec<String>,
+}
+
+pub struct Verified {
+    pub table: String,
+    pub tenant: Option<String>,
+    pub result: Result<Comparison>,
+}
+
+pub fn run(session: &Session, selection: &Selection, checksum: bool, jobs: usize) -> Result<Vec<Verified>> {
+    let tables = inspect::tables(session, selection)?;
+    let scopes: Vec<_> = tables
+        .iter()
+        .flat_map(|table| selection.scopes().into_iter().map(move |tenant| (table, tenant)))
+        .collect();
+    let readers = (jobs / scopes.len().max(1)).max(2).min(jobs);
+    Ok(parallel::map(&scopes, jobs, |&(table, tenant)| Verified {
+        table: table.source.name.clone(),
+        tenant: tenant.map(Into::into),
+        result: verify(session, table, tenant, checksum.then_some(readers)),
+    }))
+}
+
+/// `checksum` is the number of readers for it, if one is wanted.
+fn verify(
+    session: &Session,
+    table: &Inspected,
+    tenant: Option<&str>,
+    checksum: Option<usize>,
+) -> Result<Comparison> {
+    let plan = TablePlan::new(table.clone(), &Allowed::default(), &Probed::new(), session.servers())?;
+    let mut scope = Scope::new(&plan, tenant)?;
+    hazards::spellings(&scope, &facts::other_spellings(session, &plan, &scope)?)?;
+    let mut comparison = Comparison { source: plan.source().system(), ..Comparison::default() };
+    if plan.creates {
+        comparison.mysql_rows = session.reader.count(plan.source(), &scope.source)?;
+        return Ok(comparison);
+    }
+    comparison.notes.extend(expiry::leave_out(session, &plan, &mut scope)?);
+    let (engine, target) = (plan.target.storage(), plan.target.live(&scope.target));
+    let (source_rows, target_rows) = match checksum {
+        _ if engine.folds() && !engine.replaces() => {
+            let (counts, note) = folded_counts(session, &plan, &scope, checksum.is_some())?;
+            comparison.notes.push(note);
+            counts
+        }
+        Some(jobs) => {
+            let summer = Summer::new(session, &plan, &scope.source)?;
+            let reading = reading::choose(
+                &session.reader,
+                plan.source(),
+                &scope,
+                Split::For { jobs, rows_per_second: None },
+            )?;
+            let (source, found) = summer.compare(&reading, &target, jobs)?;
+            (comparison.checksum_matches, comparison.uncovered) = (Some(source == found), summer.uncovered());
+            if source != found {
+                comparison.differences = summer.differences(&target)?;
+            }
+            (source.rows, found.rows)
+        }
+        None => {
+            let (source, found) = parallel::both(
+                || session.reader.count(plan.source(), &scope.source),
+                || session.clickhouse.count(&target),
+            );
+            (source?, found?)
+        }
+    };
+    let matches = source_rows == target_rows && comparison.checksum_matches != Some(false);
+    // With a note, not all rows were counted.
+    comparison.tenant_found = tenant.map(|_| source_rows + target_rows > 0 || !comparison.notes.is_empty());
+    Ok(Comparison { matches, mysql_rows: source_rows, clickhouse_rows: Some(target_rows), ..comparison })
+}
+
+/// For an engine that adds rows up, a figure that merges do not change.
+fn folded_counts(
+    session: &Session,
+    plan: &TablePlan,
+    scope: &Scope,
+    checksum: bool,
+) -> Result<((u64, u64), String)> {
+    let engine = plan.target.storage().local();
+    let cannot = |what: &str| {
+        problem(
+            format!("{} is a {}, which folds rows together, so {what}", plan.target.name, engine.name),
+            "`copy --checksum` compares the rows before they are folded",
+        )
+    };
+    if checksum {
+        return Err(cannot("its content cannot be compared with MySQL's"));
+    }
+    let collapses = engine.name.ends_with("CollapsingMergeTree");
+    let parts = if collapses { engine.arguments[..1].to_vec() } else { engine.folding_key() };
+    let columns: Option<Vec<&ColumnPlan>> = parts.iter().map(|part| plan.filling(part)).collect();
+    let (mysql, clickhouse, note) = match (collapses, columns) {
+        (true, Some(sign)) => (
+            format!("GREATEST(IFNULL(SUM({}), 0), 0)", sign[0].source.sql),
+            format!("greatest(sum({}), 0)", parts[0]),
+            "rows are counted by their sign",
+        ),
+        // MySQL does not fill the sign, so every row is a state.
+        (true, None) => {
+            ("COUNT(*)".into(), "count()".into(), "rows that the engine has collapsed count as missing")
+        }
+        (false, Some(key)) if !key.is_empty() => {
+            let texts: Vec<String> = key
+                .iter()
+                .map(|column| format!("IFNULL(HEX(CAST({} AS BINARY)), 'N')", column.source.sql))
+                .collect();
+            (
+                format!("COUNT(DISTINCT {})", texts.join(", ")),
+                format!("uniqExact(tuple({}))", parts.join(", ")),
+                "distinct keys are counted, since the engine adds rows up",
+            )
+        }
+        _ => ("COUNT(*)".into(), "count()".into(), "rows that the engine has added up count as missing"),
+    };
+    let select =
+        Select::new([mysql], format!("FROM {}{}", plan.source().for_reading(), scope.source.mysql()));
+    let found =
+        session.clickhouse.row(&format!("SELECT {clickhouse} FROM {}", plan.target.live(&scope.target)))?;
+    Ok(((single(session.reader.select(&select)?)?.number(0)?, found.number(0)?), note.into()))
+}

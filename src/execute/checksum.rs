@@ -1,0 +1,319 @@
+//! Comparing content: one sum from each server, and on a mismatch the first rows that differ.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::reread;
+use crate::commands::connect::Session;
+use crate::parallel;
+use crate::plan::checksum::{Checksum, Twin};
+use crate::plan::copy::{CopyPlan, Reading};
+use crate::plan::table::TablePlan;
+use crate::problem::problem;
+use crate::row::{Row, single};
+use crate::schema::mysql::select::{Condition, Select};
+
+const BUCKETS: i128 = 1024;
+/// Buckets are split until one is this small. Only then are rows compared, as hashes.
+const FEW_ROWS: u64 = 2_000;
+const SHOWN: usize = 10;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub struct Sum {
+    pub rows: u64,
+    pub hash: u128,
+}
+
+impl Sum {
+    fn read(row: &Row, first: usize) -> Result<Self> {
+        Ok(Self { rows: row.number(first)?, hash: row.number(first + 1)? })
+    }
+
+    fn total(results: impl IntoIterator<Item = Result<Vec<Row>>>) -> Result<Self> {
+        results.into_iter().try_fold(Self::default(), |total, rows| {
+            let part = Self::read(&single(rows?)?, 0)?;
+            Ok(Self { rows: total.rows + part.rows, hash: total.hash + part.hash })
+        })
+    }
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Difference {
+    #[serde(skip)]
+    source: &'static str,
+    /// `id = 7`; for a table without a key, the row's first columns.
+    pub key: String,
+    pub mysql_rows: usize,
+    pub clickhouse_rows: usize,
+    /// The columns that differ, where each side has the row once.
+    pub columns: Vec<String>,
+}
+
+impl std::fmt::Display for Difference {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (self.mysql_rows, self.clickhouse_rows) {
+            (_, 0) => write!(f, "{}: only in {}", self.key, self.source),
+            (0, _) => write!(f, "{}: only in ClickHouse", self.key),
+            (1, 1) => write!(f, "{}: differs in {}", self.key, self.columns.join(", ")),
+            (mysql, clickhouse) => {
+                write!(f, "{}: {mysql} in {}, {clickhouse} in ClickHouse", self.key, self.source)
+            }
+        }
+    }
+}
+
+pub struct Summer<'a> {
+    session: &'a Session,
+    plan: &'a TablePlan,
+    source: &'a Condition,
+    checksum: Checksum,
+}
+
+/// Some rows on both sides. `target` reads `table WHERE ...`.
+#[derive(Clone)]
+struct Slice {
+    source: Condition,
+    target: String,
+    /// Narrows `target`, as ` AND ...`.
+    within: String,
+}
+
+impl<'a> Summer<'a> {
+    pub fn new(session: &'a Session, plan: &'a TablePlan, source: &'a Condition) -> Result<Self> {
+        let (expressions, mut constants) = (Checksum::constants(plan), Vec::new());
+        if !expressions.is_empty() {
+            let row = session.clickhouse.row(&format!("SELECT {}", expressions.join(", ")))?;
+            constants =
+                (0..expressions.len()).map(|index| hex::decode(row.text(index))).collect::<Result<_, _>>()?;
+        }
+        Ok(Self { session, plan, source, checksum: Checksum::new(plan, &constants) })
+    }
+
+    pub fn uncovered(&self) -> Vec<String> {
+        self.checksum
+            .uncovered
+            .iter()
+            .cloned()
+            .chain(self.plan.unruled.iter().map(|(_, target)| target.name.clone()))
+            .collect()
+    }
+
+    pub fn source_sum(&self, hint: &str, rows: &Condition) -> Select {
+        Select::new(
+            ["COUNT(*)".into(), self.checksum.sum().mysql],
+            format!("FROM {}{hint}{}", self.plan.source().for_reading(), rows.mysql()),
+        )
+    }
+
+    /// The sums of MySQL and of `target`, which reads `table WHERE ...`.
+    pub fn compare(&self, reading: &Reading, target: &str, jobs: usize) -> Result<(Sum, Sum)> {
+        let range = |range: &Condition| {
+            let (rows, sum) = (self.source.and(range), self.checksum.sum().clickhouse);
+            match self.session.reader.tables_only() {
+                Some(_) => reread::ask(self.session, self.plan, &rows, &format!("count(), {sum}"), ""),
+                None => self.session.reader.select(&self.source_sum(&reading.hint, &rows)),
+            }
+        };
+        let (source, target) = parallel::both(
+            || Sum::total(parallel::map(&reading.ranges, jobs, range)),
+            || self.target_sum(target),
+        );
+        Ok((source?, target?))
+    }
+
+    fn target_sum(&self, target: &str) -> Result<Sum> {
+        Sum::read(
+            &self
+                .session
+                .clickhouse
+                .row(&format!("SELECT count(), {} FROM {target}", self.checksum.sum().clickhouse))?,
+            0,
+        )
+    }
+
+    /// Fails unless the `loaded` rows are the source's. `answers` holds MySQL's sum if it was
+    /// taken in the load's snapshot.
+    pub fn require_match(
+        &self,
+        plan: &CopyPlan,
+        answers: &[Vec<Row>],
+        loaded: &str,
+        jobs: usize,
+    ) -> Result<()> {
+        let staged = format!("{loaded} WHERE 1");
+        let (source, target) = match answers {
+            [] => self.compare(&plan.reading, &staged, jobs)?,
+            _ => (Sum::total(answers.iter().cloned().map(Ok))?, self.target_sum(&staged)?),
+        };
+        if source == target {
+            return Ok(());
+        }
+        let first = self
+            .differences(&staged)?
+            .first()
+            .map(|difference| format!(" ({difference})"))
+            .unwrap_or_default();
+        Err(problem(
+            format!("{}: the checksum of the loaded rows differs from MySQL's{first}", plan.title()),
+            "if the table is being written to, add --consistent, which takes both from one snapshot and needs the stream route",
+        ))
+    }
+
+    /// The first rows that differ. Only hashes and a few keys leave the servers.
+    pub fn differences(&self, target: &str) -> Result<Vec<Difference>> {
+        let all = Slice { source: self.source.clone(), target: target.into(), within: String::new() };
+        let (mut found, span) = (Vec::new(), self.key_span(&all)?);
+        self.narrow(&all, span, &mut found)?;
+        found.truncate(SHOWN);
+        Ok(found)
+    }
+
+    /// The number by which rows are put into buckets: an integer key, or else a hash of the key.
+    fn position(&self) -> Twin {
+        self.checksum.integer_key.clone().unwrap_or_else(|| self.identity())
+    }
+
+    fn identity(&self) -> Twin {
+        if self.checksum.key.is_empty() {
+            self.checksum.row_hash()
+        } else {
+            self.checksum.hash(self.checksum.key.clone())
+        }
+    }
+
+    fn key_span(&self, slice: &Slice) -> Result<(i128, i128)> {
+        let Some(key) = &self.checksum.integer_key else { return Ok((0, u64::MAX.into())) };
+        let ends = |key: &str| vec![format!("MIN({key})"), format!("MAX({key})")];
+        let (source, target) = self.ask(slice, ends(&key.mysql), ends(&key.clickhouse), "")?;
+        let ends: Vec<i128> = source
+            .iter()
+            .chain(&target)
+            .flat_map(|row| [row.optional(0), row.optional(1)])
+            .flatten()
+            .collect();
+        Ok((ends.iter().copied().min().unwrap_or(0), ends.iter().copied().max().unwrap_or(0)))
+    }
+
+    fn ask(
+        &self,
+        slice: &Slice,
+        mysql: Vec<String>,
+        clickhouse: Vec<String>,
+        tail: &str,
+    ) -> Result<(Vec<Row>, Vec<Row>)> {
+        let select = Select::new(
+            mysql,
+            format!("FROM {}{}{tail}", self.plan.source().for_reading(), slice.source.mysql()),
+        );
+        let (columns, rest) = (clickhouse.join(", "), format!("{}{tail}", slice.within));
+        let source = || match self.session.reader.tables_only() {
+            Some(_) => reread::ask(self.session, self.plan, self.source, &columns, &rest),
+            None => self.session.reader.select(&select),
+        };
+        let sql = format!("SELECT {columns} FROM {}{rest}", slice.target);
+        let (source, target) = parallel::both(source, || self.session.clickhouse.rows(&sql));
+        Ok((source?, target?))
+    }
+
+    /// Splits the positions from `low` to `high` into buckets, and goes into those that differ.
+    fn narrow(&self, slice: &Slice, (low, high): (i128, i128), found: &mut Vec<Difference>) -> Result<()> {
+        let (position, sum, width) = (self.position(), self.checksum.sum(), (high - low) / BUCKETS + 1);
+        let mysql = vec![
+            format!("(CAST({} AS DECIMAL(30)) - ({low})) DIV {width}", position.mysql),
+            "COUNT(*)".into(),
+            sum.mysql,
+        ];
+        let clickhouse = vec![
+            format!("intDiv(toInt128({}) - toInt128('{low}'), toInt128('{width}'))", position.clickhouse),
+            "count()".into(),
+            sum.clickhouse,
+        ];
+        let (source, target) = self.ask(slice, mysql, clickhouse, " GROUP BY 1")?;
+        let mut buckets = BTreeMap::<i128, [Sum; 2]>::new();
+        for (side, row) in source.iter().map(|row| (0, row)).chain(target.iter().map(|row| (1, row))) {
+            buckets.entry(row.optional(0).unwrap_or(0)).or_default()[side] = Sum::read(row, 1)?;
+        }
+        // Without an integer key, each look is a scan of the scope.
+        let looks = if self.checksum.integer_key.is_some() { SHOWN } else { 3 };
+        for (bucket, [source, target]) in
+            buckets.into_iter().filter(|(_, [source, target])| source != target).take(looks)
+        {
+            let (first, last) = (low + bucket * width, (low + (bucket + 1) * width - 1).min(high));
+            let inside = Slice {
+                source: slice
+                    .source
+                    .and(&Condition::new(format!("{} BETWEEN {first} AND {last}", position.mysql), None)),
+                target: slice.target.clone(),
+                within: format!("{} AND {} BETWEEN {first} AND {last}", slice.within, position.clickhouse),
+            };
+            match source.rows.max(target.rows) {
+                _ if found.len() >= SHOWN => break,
+                rows if rows <= FEW_ROWS => found.extend(self.compare_rows(&inside)?),
+                _ if width > 1 => self.narrow(&inside, (first, last), found)?,
+                // Many rows share the first column of the key.
+                _ => Summer { checksum: Checksum { integer_key: None, ..self.checksum.clone() }, ..*self }
+                    .narrow_by_hash(&inside, self.checksum.integer_key.is_some(), found)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn narrow_by_hash(&self, slice: &Slice, can_split: bool, found: &mut Vec<Difference>) -> Result<()> {
+        if can_split {
+            return self.narrow(slice, (0, u64::MAX.into()), found);
+        }
+        found.extend(self.compare_rows(slice)?);
+        Ok(())
+    }
+
+    fn compare_rows(&self, slice: &Slice) -> Result<Vec<Difference>> {
+        let (fields, key) = (&self.checksum.fields, &self.checksum.key);
+        let named: Vec<usize> = if key.is_empty() { (0..fields.len().min(3)).collect() } else { key.clone() };
+        let shown = named.iter().map(|&at| &fields[at].text).map(|text| Twin {
+            mysql: format!("HEX(LEFT(CAST({} AS BINARY), 80))", text.mysql),
+            clickhouse: format!("hex(left({}, 80))", text.clickhouse),
+        });
+        let columns = [self.identity()]
+            .into_iter()
+            .chain(shown)
+            .chain((0..fields.len()).map(|at| self.checksum.hash([at])));
+        let (mysql, clickhouse) = columns.map(|twin| (twin.mysql, twin.clickhouse)).unzip();
+        let (source, target) = self.ask(slice, mysql, clickhouse, " LIMIT 100000")?;
+        let mut rows = BTreeMap::<(Option<i128>, String), [Vec<&Row>; 2]>::new();
+        let value = |row: &Row, at: usize| row.get(1 + at).and_then(|text| hex::decode(text).ok());
+        for (side, row) in source.iter().map(|row| (0, row)).chain(target.iter().map(|row| (1, row))) {
+            let order = value(row, 0).and_then(|bytes| String::from_utf8(bytes).ok()?.parse().ok());
+            rows.entry((order, row.text(0))).or_default()[side].push(row);
+        }
+        let difference = |[source, target]: &[Vec<&Row>; 2]| {
+            let row = source.first().or(target.first())?;
+            let differs = |at: &usize| {
+                source.len() == 1
+                    && target.len() == 1
+                    && source[0].get(1 + named.len() + at) != target[0].get(1 + named.len() + at)
+            };
+            let columns: Vec<String> =
+                (0..fields.len()).filter(differs).map(|at| fields[at].name.clone()).collect();
+            let text = |bytes: Vec<u8>| {
+                String::from_utf8(bytes).map_or_else(
+                    |raw| format!("x'{}'", hex::encode(raw.as_bytes())),
+                    |text| text.escape_debug().to_string(),
+                )
+            };
+            let key = named.iter().enumerate().map(|(index, &at)| {
+                format!("{} = {}", fields[at].name, value(row, index).map_or("NULL".into(), text))
+            });
+            let key = key.collect::<Vec<_>>().join(", ");
+            (source.len() != target.len() || !columns.is_empty()).then(|| Difference {
+                source: self.plan.source().system(),
+                key,
+                mysql_rows: source.len(),
+                clickhouse_rows: target.len(),
+                columns,
+            })
+        };
+        Ok(rows.values().filter_map(difference).take(SHOWN).collect())
+    }
+}

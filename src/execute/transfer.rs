@@ -1,0 +1,140 @@
+//! The two ways to run the INSERT of one key range.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result};
+use mysql::prelude::Queryable;
+
+use super::progress::{Progress, SERVER_LOAD};
+use super::throttle::Throttle;
+use crate::commands::connect::Session;
+use crate::plan::copy::CopyPlan;
+use crate::plan::insert::RangeLoad;
+use crate::row::Row;
+use crate::schema::mysql::select::Select;
+use crate::source::mysql::direct::{Polled, classify, results};
+use crate::source::mysql::endpoint::is_loopback;
+use crate::source::mysql::rows::{self, Batch};
+use crate::target::connection::Request;
+use crate::target::upload::Upload;
+
+/// ClickHouse gives up on an upload that is silent for 30 seconds, so ours ends before that and
+/// starts anew with the next block.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+/// A quarter and an eighth of ClickHouse's defaults.
+const SMALL_PART_ROWS: u64 = 1 << 18;
+const SMALL_PART_BYTES: u64 = 32 << 20;
+pub const STREAM_LOAD: &str = "stream";
+
+pub struct Transfer<'a> {
+    pub session: &'a Session,
+    pub plan: &'a CopyPlan,
+    pub throttle: &'a Throttle<'a>,
+    pub progress: &'a Progress,
+    /// Fails once the rows are no longer wanted.
+    pub wanted: &'a (dyn Fn() -> Result<()> + Sync),
+}
+
+/// What a load knows besides the rows in its table.
+#[derive(Default)]
+pub struct Loaded {
+    /// Rows already added to the progress bar.
+    pub shown: u64,
+    /// The results of the questions that were asked in the load's own snapshot.
+    pub answers: Vec<Vec<Row>>,
+}
+
+enum Message {
+    Batch(Batch),
+    Answers(Vec<Vec<Row>>),
+}
+
+impl Transfer<'_> {
+    /// Runs one load. With `questions`, the stream route asks them in the snapshot that it read.
+    pub fn run(&self, load: &RangeLoad, questions: &[Select], loaded: &mut Loaded) -> Result<()> {
+        let result = match &load.select {
+            Some(select) => self.stream(select, &load.insert, questions, loaded),
+            None => self.on_server(load),
+        };
+        result.map_err(|error| {
+            self.plan.load.refusal(&self.plan.table, &format!("{error:#}")).map_or(error, Into::into)
+        })
+    }
+
+    /// Cancels this scope's loads on the server.
+    pub fn stop(&self) {
+        for kind in [SERVER_LOAD, STREAM_LOAD] {
+            let prefix = crate::target::connection::query_prefix(&self.session.run);
+            self.session.clickhouse.kill(&format!("{prefix}{}-", self.plan.stem.label(kind)));
+        }
+    }
+
+    fn labelled<'r>(&self, request: Request<'r>, kind: &str) -> Request<'r> {
+        let id = self.session.clickhouse.query_id(&self.plan.stem.label(kind));
+        let request = request.setting("insert_deduplication_token", &id).id(id);
+        if self.plan.writes_small_parts() {
+            request.parts_of(SMALL_PART_ROWS, SMALL_PART_BYTES)
+        } else {
+            request
+        }
+    }
+
+    fn on_server(&self, load: &RangeLoad) -> Result<()> {
+        let loaded = self.session.gateway.run(load.mount.as_ref(), &load.insert, |request| {
+            let request = self.labelled(request, SERVER_LOAD);
+            match self.block_rows() {
+                Some(rows) => request.setting("max_block_size", rows).setting("max_threads", 1),
+                None => request,
+            }
+        });
+        loaded.map(drop)
+    }
+
+    /// Under a rate limit a block is a tenth of a second of rows, so that the rate is even.
+    fn block_rows(&self) -> Option<u64> {
+        self.plan.pace.map(|rate| (rate / 10).clamp(1, 50_000))
+    }
+
+    fn stream(&self, select: &str, insert: &str, questions: &[Select], loaded: &mut Loaded) -> Result<()> {
+        let (reader, clickhouse) = (&self.session.reader, &self.session.clickhouse);
+        let (select, fields, block_rows) =
+            (select.to_owned(), self.plan.load.fields(), self.block_rows().unwrap_or(u64::MAX));
+        let questions: Vec<String> = questions.iter().map(|question| question.sql()).collect();
+        let mut task = reader.direct().context("the stream route needs a direct connection to MySQL")?.start(move |conn, outlet| {
+            if !questions.is_empty() {
+                conn.query_drop("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").map_err(classify)?;
+            }
+            rows::read(conn, &select, &fields, block_rows, |batch| outlet.send(Message::Batch(batch)))?;
+            if !questions.is_empty() {
+                let answers = results(conn, &questions.join(";\n"))?;
+                conn.query_drop("COMMIT").map_err(classify)?;
+                outlet.send(Message::Answers(answers))?;
+            }
+            Ok(())
+        });
+        // Through a tunnel the host is local and the server is not.
+        let compress =
+            !is_loopback(clickhouse.endpoint.url.host_str().unwrap_or_default()) || clickhouse.is_far();
+        let (mut upload, mut heard) = (None::<Upload>, Instant::now());
+        loop {
+            (self.wanted)()?;
+            match task.poll()? {
+                Polled::Item(Message::Batch(batch)) => {
+                    let open = match upload.take() {
+                        Some(open) => open,
+                        None => self.labelled(clickhouse.request(insert), STREAM_LOAD).upload(compress)?,
+                    };
+                    upload.insert(open).send(batch.block)?;
+                    self.progress.advance(batch.rows as i64);
+                    loaded.shown += batch.rows;
+                    self.throttle.pace(batch.rows, heard)?;
+                    heard = Instant::now();
+                }
+                Polled::Item(Message::Answers(answers)) => loaded.answers = answers,
+                Polled::Waiting if heard.elapsed() < LONGEST_SILENCE => {}
+                Polled::Waiting => upload.take().map_or(Ok(()), Upload::finish)?,
+                Polled::Finished => return upload.map_or(Ok(()), Upload::finish),
+            }
+        }
+    }
+}

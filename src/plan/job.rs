@@ -1,0 +1,79 @@
+//! What a run is to do: flags and config, validated once.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::options::{Allowed, Route, TableOptions};
+use crate::source::iceberg::location::Location;
+use crate::source::mysql::endpoint::MysqlEndpoint;
+use crate::target::http::ClickhouseEndpoint;
+
+#[derive(Debug, Clone)]
+pub enum Source {
+    Mysql(MysqlEndpoint),
+    Iceberg(Location),
+}
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub source: Source,
+    pub clickhouse: ClickhouseEndpoint,
+    pub work_database: Option<String>,
+    pub shards: Vec<ClickhouseEndpoint>,
+}
+
+/// The tables and tenants of a run.
+#[derive(Debug, Clone, Default)]
+pub struct Selection {
+    /// `None` for every base table.
+    pub tables: Option<Vec<String>>,
+    /// Empty for whole tables.
+    pub tenants: Vec<String>,
+    pub configured: BTreeMap<String, TableOptions>,
+    pub tenant_column: Option<String>,
+    /// `--null-as`: `column` or `table.column`, and the value.
+    pub null_as: Vec<(String, String)>,
+    pub versioned: bool,
+}
+
+impl Selection {
+    /// The tenant of each scope that a table has in this run.
+    pub fn scopes(&self) -> Vec<Option<&str>> {
+        if self.tenants.is_empty() {
+            vec![None]
+        } else {
+            self.tenants.iter().map(|tenant| Some(tenant.as_str())).collect()
+        }
+    }
+
+    /// A table's section of the config, with the flags on top.
+    pub fn options(&self, table: &str) -> TableOptions {
+        let mut options = self.configured.get(table).cloned().unwrap_or_default();
+        options.tenant_column = self.tenant_column.clone().or(options.tenant_column);
+        options.versioned |= self.versioned;
+        options
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Limits {
+    pub rows_per_second: Option<u64>,
+    pub lag: Option<Duration>,
+    pub threads_running: Option<u64>,
+    pub allow_stale: bool,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct CopyJob {
+    pub selection: Selection,
+    pub jobs: usize,
+    /// `None` for auto.
+    pub route: Option<Route>,
+    pub allowed: Allowed,
+    pub limits: Limits,
+    pub checksum: bool,
+    pub consistent: bool,
+    pub resume: bool,
+    /// Whether planning cuts each scope into key ranges.
+    pub splits: bool,
+}

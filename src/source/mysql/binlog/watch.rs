@@ -1,0 +1,243 @@
+//! What one scope takes from the binlog: the keys of its rows, or the reason why that is not enough.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::image::{Field, Image, Layout};
+use super::statement::{Effect, Statement, Xa};
+use super::table::Parent;
+use super::{Gap, Position};
+use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::types::{Kind, SourceType};
+use crate::source::mysql::changed::RowKey;
+
+/// What a key costs beside its bytes, for each of its columns and once more for the set.
+const OVERHEAD: usize = 48;
+
+#[derive(Clone)]
+pub struct Column {
+    /// Its place in the table.
+    index: usize,
+    kind: SourceType,
+    labels: Vec<String>,
+}
+
+impl Column {
+    pub fn of(column: &SourceColumn, among: &[SourceColumn]) -> Option<Self> {
+        let labels = match SourceType::parse(&column.kind.text.replacen("set(", "enum(", 1), None).kind {
+            Kind::Enum(labels) => labels,
+            _ => Vec::new(),
+        };
+        let index = among.iter().find(|other| other.sql == column.sql)?.declared.position;
+        // The catalog prints `?` for characters that it cannot show.
+        (!labels.iter().any(|label| label.contains('?'))).then(|| Self {
+            index,
+            kind: column.kind.clone(),
+            labels,
+        })
+    }
+
+    /// The value in the first image that has this column.
+    fn read(&self, layout: &Layout, images: [&Image; 2]) -> Option<Vec<u8>> {
+        match self.field(images)? {
+            Field::Value(field) => layout.0[self.index].export(field, &self.kind, &self.labels),
+            _ => None,
+        }
+    }
+
+    fn field<'a>(&self, images: [&Image<'a>; 2]) -> Option<Field<'a>> {
+        images.iter().filter_map(|image| image.get(self.index).copied()).find(|field| *field != Field::Absent)
+    }
+}
+
+#[derive(Clone)]
+pub struct Watch {
+    pub from: Position,
+    /// The XA transactions prepared before that, which hold none of the scope's rows.
+    pub unrelated_xa: Vec<String>,
+    pub database: String,
+    pub table: String,
+    /// The catalog's columns, against which each logged row's shape is checked.
+    pub columns: Vec<SourceColumn>,
+    pub key: Vec<Column>,
+    /// The tenant column and the tenant's bytes, where an image can be compared with them.
+    pub tenant: Option<(Column, Vec<u8>)>,
+    /// Whether an update of any column can bring a row into the scope, or take it out.
+    pub filtered: bool,
+    pub parents: Vec<Parent>,
+    /// With more keys a reload is cheaper.
+    pub most_keys: usize,
+}
+
+/// What the binlog says of one changed key.
+#[derive(Debug, Clone, Copy)]
+pub struct Fate {
+    /// Whether a row with that key is left.
+    pub exists: bool,
+    /// Whether its row was in the scope at first, and has only been updated in place.
+    pub stayed: bool,
+}
+
+#[derive(Default)]
+pub struct Seen {
+    pub keys: HashMap<RowKey, Fate>,
+    /// A key from each of the last events, newest last.
+    pub latest: VecDeque<RowKey>,
+    /// The changes that can have brought a row into the scope, or taken one out.
+    pub moves: u64,
+    /// Those that can have taken one out.
+    pub removals: u64,
+    /// Whether a row was updated or deleted while it was surely in the scope.
+    pub replaces: bool,
+    /// Whether the table was written to, inside the scope or not.
+    pub has_rows: bool,
+    /// Whether it was built anew with the same rows.
+    pub has_rebuild: bool,
+    /// Whether a change of a parent may have cascaded into it.
+    pub cascades: bool,
+    /// Whether some of the logged changes may have been undone.
+    pub has_rollback: bool,
+    pub xa: XaTransactions,
+    /// Why the keys were dropped, while the counting goes on.
+    pub overflow: Option<Gap>,
+    pub gap: Option<Gap>,
+    pub bytes: usize,
+}
+
+/// An XA transaction's rows are logged when it is prepared, which may be long before its commit.
+#[derive(Default)]
+pub struct XaTransactions {
+    /// Whether the transaction that is being read, XA or not, concerns the scope.
+    pub is_touching: bool,
+    /// Those that are prepared and still open, oldest first, each with whether it concerns the scope.
+    pub open: Vec<(String, bool)>,
+    /// Whether one that concerns the scope has been committed.
+    pub committed: bool,
+    /// Whether one has been committed whose rows we have not seen.
+    pub committed_unseen: bool,
+}
+
+impl XaTransactions {
+    pub fn unrelated(&self) -> Vec<String> {
+        self.open.iter().filter(|(_, concerns)| !concerns).map(|(id, _)| id.clone()).collect()
+    }
+
+    pub fn holds_rows_back(&self) -> bool {
+        self.open.iter().any(|(_, concerns)| *concerns)
+    }
+
+    /// Whether it concerned the scope, if that is known.
+    fn close(&mut self, id: &str) -> Option<bool> {
+        Some(self.open.remove(self.open.iter().position(|(open, _)| open == id)?).1)
+    }
+}
+
+impl Seen {
+    /// Keeps the first reason, and frees the keys.
+    pub fn give_up(&mut self, gap: impl Into<Gap>) {
+        *self = Self { gap: self.gap.take().or_else(|| Some(gap.into())), ..Self::default() };
+    }
+
+    pub fn drop_keys(&mut self, why: impl Into<Gap>) {
+        (self.keys, self.bytes) = (HashMap::new(), 0);
+        self.overflow.get_or_insert(why.into());
+    }
+}
+
+impl Watch {
+    /// The database and name of its table, and of each parent.
+    pub fn tables(&self) -> impl Iterator<Item = (&String, &String)> {
+        let parents = self.parents.iter().map(|parent| (&parent.database, &parent.table));
+        [(&self.database, &self.table)].into_iter().chain(parents)
+    }
+
+    /// Whether the row is in the scope. `None` if the images do not tell.
+    fn holds(&self, layout: &Layout, images: [&Image; 2]) -> Option<bool> {
+        match &self.tenant {
+            _ if images[0].is_empty() => Some(false),
+            None => Some(true),
+            Some((column, _)) if column.field(images)? == Field::Null => Some(false),
+            Some((column, tenant)) => Some(column.read(layout, images)? == *tenant),
+        }
+    }
+
+    pub fn note_statement(&self, seen: &mut Seen, statement: &Statement) {
+        match statement.xa() {
+            Some(Xa::End(id)) => seen.xa.open.push((id.into(), seen.xa.is_touching)),
+            Some(Xa::Rollback(id)) => seen.has_rollback |= seen.xa.close(id) == Some(true),
+            Some(Xa::Commit(id)) => {
+                let concerned = seen.xa.close(id);
+                seen.xa.committed |= concerned == Some(true);
+                seen.xa.committed_unseen |= concerned.is_none();
+                // Its rows of other scopes may have been logged before our start.
+                seen.has_rows = true;
+            }
+            None => {}
+        }
+        match statement.effect(&self.database, &self.table) {
+            Effect::None => {}
+            Effect::Rebuilt => seen.has_rebuild = true,
+            Effect::RolledBack => seen.has_rollback |= seen.xa.is_touching,
+            Effect::Unknown(gap) => return seen.give_up(gap),
+        }
+        // Its keys may have been others than they are now, and its rows of another shape.
+        let is_changed =
+            |parent: &Parent| matches!(statement.effect(&parent.database, &parent.table), Effect::Unknown(_));
+        seen.cascades |= self.parents.iter().any(is_changed);
+    }
+
+    /// Takes note of one changed row. Gives a key of it, if it concerns the scope.
+    pub fn note(&self, seen: &mut Seen, layout: &Layout, before: &Image, after: &Image) -> Option<RowKey> {
+        let sides = [[before, before], [after, before]];
+        let [was, is] = sides.map(|images| self.holds(layout, images));
+        if seen.gap.is_some() || [was, is] == [Some(false); 2] {
+            return None;
+        }
+        let keeps_tenant = |(column, _): &(Column, _)| after.get(column.index) == Some(&Field::Absent);
+        let stays = !self.filtered
+            && !before.is_empty()
+            && ([was, is] == [Some(true); 2] || self.tenant.as_ref().is_some_and(keeps_tenant));
+        let was_in_scope = was == Some(true) && !self.filtered;
+        seen.moves += u64::from(!stays);
+        seen.removals += u64::from(!stays && was != Some(false));
+        seen.replaces |= was_in_scope;
+        seen.xa.is_touching = true;
+        if seen.overflow.is_some() {
+            return None;
+        }
+        let key = |images, holds| match holds {
+            Some(false) => Some(None),
+            _ => self
+                .key
+                .iter()
+                .map(|column| column.read(layout, images))
+                .collect::<Option<RowKey>>()
+                .map(Some),
+        };
+        let (Some(old), Some(new)) = (key(sides[0], was), key(sides[1], is)) else {
+            seen.give_up("a row image in the binlog does not hold the table's key");
+            return None;
+        };
+        let stayed = was_in_scope && stays && old == new;
+        let (old, mut last) = (old.filter(|old| Some(old) != new.as_ref()), None);
+        for (key, exists) in
+            [(old, false), (new, true)].into_iter().filter_map(|(key, exists)| Some((key?, exists)))
+        {
+            match seen.keys.get_mut(&key) {
+                Some(fate) => *fate = Fate { exists, stayed: fate.stayed && stayed },
+                None => {
+                    seen.bytes += OVERHEAD + key.iter().map(|part| OVERHEAD + part.len()).sum::<usize>();
+                    seen.keys.insert(key.clone(), Fate { exists, stayed });
+                }
+            }
+            last = Some(key);
+        }
+        if seen.keys.len() > self.most_keys {
+            seen.drop_keys(too_many(self.most_keys));
+        }
+        last
+    }
+}
+
+pub fn too_many(keys: usize) -> Gap {
+    format!("over {} changed, so a reload is cheaper", crate::console::rows(keys as u64))
+}

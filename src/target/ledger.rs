@@ -1,0 +1,261 @@
+//! The ledger: a ClickHouse table with a row for each step that changed, or failed to change, a target.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use serde_json::{Number, Value};
+
+use super::connection::{Connection, UNKNOWN_TABLE};
+use crate::plan::rules::Rules;
+use crate::plan::saved::Saved;
+use crate::problem::server_code;
+use crate::publish::Step;
+use crate::row::Row;
+use crate::schema::clickhouse::quote;
+use crate::schema::clickhouse::table::TableName;
+use crate::stored::known;
+
+pub const NAME: &str = "_clickferry_ledger";
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    /// Staging is verified and about to be published. A row with `ok` follows, unless the run dies.
+    #[default]
+    Publishing,
+    Ok,
+    Failed,
+    Interrupted,
+}
+
+/// A row with any other result is a later release's, and is passed over.
+const OUTCOMES: &str = "'publishing', 'ok', 'failed', 'interrupted'";
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Entry {
+    /// The server's clock, in microseconds since 1970. It is set when the row is written.
+    #[serde(skip_serializing)]
+    pub at_micros: u64,
+    pub run: String,
+    pub command: String,
+    pub who: String,
+    pub result: Outcome,
+    pub target_database: String,
+    pub target_table: String,
+    pub tenant: Option<String>,
+    pub tenant_column: String,
+    /// The rows that were replaced, as a ClickHouse condition.
+    pub scope: String,
+    pub source_server: String,
+    pub source_database: String,
+    pub source_table: String,
+    pub route: String,
+    #[serde(deserialize_with = "known")]
+    pub step: Option<Step>,
+    /// The scope's rows after the run, and before it.
+    pub rows: u64,
+    pub replaced: u64,
+    /// The rows that this tenant had from the last whole-table copy.
+    pub inherited: u64,
+    pub seconds: f64,
+    pub replica_lag: Option<u64>,
+    pub error: String,
+    /// A [`Saved`], as JSON. It is empty where 0.1.0 made a plain copy.
+    pub position: String,
+}
+
+impl Entry {
+    pub fn target(&self) -> TableName {
+        TableName::new(&self.target_database, &self.target_table)
+    }
+
+    pub fn saved(&self) -> Option<Saved> {
+        serde_json::from_str(&self.position).ok()
+    }
+}
+
+/// The stored columns, which are [`Entry`]'s fields.
+const COLUMNS: [(&str, &str); 21] = [
+    ("run", "String"),
+    ("command", "LowCardinality(String)"),
+    ("who", "String"),
+    ("result", "LowCardinality(String)"),
+    ("target_database", "String"),
+    ("target_table", "String"),
+    ("tenant", "Nullable(String)"),
+    ("tenant_column", "String"),
+    ("scope", "String"),
+    ("source_server", "String"),
+    ("source_database", "String"),
+    ("source_table", "String"),
+    ("route", "LowCardinality(String)"),
+    ("step", "Nullable(String)"),
+    ("rows", "UInt64"),
+    ("replaced", "UInt64"),
+    ("inherited", "UInt64"),
+    ("seconds", "Float64"),
+    ("replica_lag", "Nullable(UInt64)"),
+    ("error", "String"),
+    ("position", "String"),
+];
+
+pub struct Ledger {
+    clickhouse: Connection,
+    pub table: TableName,
+    exists: AtomicBool,
+}
+
+impl Ledger {
+    pub fn new(clickhouse: &Connection, work_database: &str) -> Self {
+        let table = TableName::new(work_database, NAME);
+        Self { clickhouse: clickhouse.clone(), table, exists: AtomicBool::new(false) }
+    }
+
+    pub fn write(&self, entry: &Entry) -> Result<()> {
+        self.write_all(std::slice::from_ref(entry))
+    }
+
+    /// A row written twice, after a dropped connection, does no harm.
+    pub fn write_all(&self, entries: &[Entry]) -> Result<()> {
+        if entries.is_empty() {
+            return Ok(());
+        }
+        if !self.exists.load(Ordering::Relaxed) {
+            let columns = COLUMNS.map(|(name, kind)| format!("`{name}` {kind}")).join(", ");
+            self.clickhouse.execute(&format!(
+                "CREATE TABLE IF NOT EXISTS {} (at DateTime64(6, 'UTC') DEFAULT now64(6), {columns}) \
+                 ENGINE = MergeTree ORDER BY (target_database, target_table, at) COMMENT 'What clickferry copied, and when'",
+                self.table.sql()
+            ))?;
+            self.exists.store(true, Ordering::Relaxed);
+        }
+        let names = COLUMNS.map(|(name, _)| quote::name(name)).join(", ");
+        let rows: Vec<String> = entries.iter().map(serde_json::to_string).collect::<Result<_, _>>()?;
+        self.clickhouse.execute(&format!(
+            "INSERT INTO {} ({names}) FORMAT JSONEachRow {}",
+            self.table.sql(),
+            rows.join("\n")
+        ))
+    }
+
+    /// The rows that meet `condition`, newest first. `limit` is a LIMIT clause, or empty.
+    pub fn read(&self, condition: &str, limit: &str) -> Result<Vec<Entry>> {
+        let sql = format!(
+            "SELECT toUnixTimestamp64Micro(at), {} FROM {} WHERE {condition} AND result IN ({OUTCOMES}) ORDER BY at DESC {limit}",
+            COLUMNS.map(|(name, _)| quote::name(name)).join(", "),
+            self.table.sql()
+        );
+        match self.clickhouse.rows(&sql) {
+            Err(error) if server_code(&error) == Some(UNKNOWN_TABLE) => Ok(Vec::new()),
+            rows => {
+                self.exists.store(rows.is_ok(), Ordering::Relaxed);
+                rows?.iter().map(entry).collect()
+            }
+        }
+    }
+
+    /// For each scope of the targets, its newest row of each result. So too for the tables which
+    /// copies of MySQL tables of those names have filled.
+    pub fn latest(&self, targets: &[TableName]) -> Result<History> {
+        let names = quote::list(targets.iter().map(|target| &target.table));
+        let condition = format!(
+            "target_database = {} AND (target_table IN ({names}) OR source_table IN ({names}))",
+            quote::text(&self.clickhouse.endpoint.database)
+        );
+        Ok(History(self.read(&condition, "LIMIT 1 BY target_table, tenant, result")?))
+    }
+}
+
+/// A field that does not parse keeps its default.
+fn entry(row: &Row) -> Result<Entry> {
+    let field = |(index, (name, kind)): (usize, (&str, &str))| {
+        let value = match kind {
+            _ if kind.contains("String") => row.get(index)?.into(),
+            "Float64" => Value::Number(Number::from_f64(row.optional(index)?)?),
+            _ => row.optional::<u64>(index)?.into(),
+        };
+        Some((name.to_owned(), value))
+    };
+    let fields = [("at_micros", "UInt64")].into_iter().chain(COLUMNS).enumerate().filter_map(field);
+    Ok(serde_json::from_value(Value::Object(fields.collect()))?)
+}
+
+/// Ledger rows, newest first.
+#[derive(Debug, Clone, Default)]
+pub struct History(pub Vec<Entry>);
+
+impl History {
+    pub fn last(&self, target: &TableName, tenant: Option<&str>, result: Outcome) -> Option<&Entry> {
+        self.0.iter().find(|entry| {
+            entry.result == result && entry.tenant.as_deref() == tenant && entry.target() == *target
+        })
+    }
+
+    /// The copies whose rows may be in the table now: for each scope the last that finished, and
+    /// any later one that died while publishing. A finished whole-table copy ends all before it.
+    fn standing(&self, target: &TableName) -> impl Iterator<Item = &Entry> {
+        let finished = move |tenant: Option<&str>| {
+            self.last(target, tenant, Outcome::Ok).map_or(0, |entry| entry.at_micros)
+        };
+        let since = finished(None);
+        self.0.iter().filter(move |entry| {
+            matches!(entry.result, Outcome::Ok | Outcome::Publishing)
+                && entry.target() == *target
+                && entry.at_micros >= since.max(finished(entry.tenant.as_deref()))
+        })
+    }
+
+    /// The most rows that our copies can have left in the table.
+    pub fn own_rows(&self, target: &TableName) -> u64 {
+        let mut added = std::collections::HashMap::new();
+        for entry in self.standing(target) {
+            let rows = i128::from(entry.rows) - i128::from(entry.inherited);
+            let rows = if entry.result == Outcome::Ok { rows } else { rows.max(0) };
+            added.entry(&entry.tenant).and_modify(|most: &mut i128| *most = rows.max(*most)).or_insert(rows);
+        }
+        added.values().sum::<i128>().try_into().unwrap_or(0)
+    }
+
+    /// For a tenant's next entry: how many of `old_rows` the last whole-table copy accounts for.
+    pub fn inherited(&self, target: &TableName, tenant: &str, old_rows: u64) -> u64 {
+        let of = |tenant| self.standing(target).find(|entry| entry.tenant.as_deref() == tenant);
+        of(Some(tenant)).map(|entry| entry.inherited).or(of(None).map(|_| old_rows)).unwrap_or(0)
+    }
+
+    /// The finished copies that the rows of a scope are from.
+    pub fn fillers(&self, target: &TableName, tenant: Option<&str>) -> Vec<&Entry> {
+        let finished = || self.standing(target).filter(|entry| entry.result == Outcome::Ok);
+        let of = |tenant: Option<&str>| finished().find(|entry| entry.tenant.as_deref() == tenant);
+        match tenant {
+            Some(_) => of(tenant).or(of(None)).into_iter().collect(),
+            None => finished().collect(),
+        }
+    }
+
+    /// The rules that a copy of the scope follows on: its own; or else the table's latest; or else
+    /// those under which the source last went into another table.
+    pub fn rules(&self, target: &TableName, tenant: Option<&str>, source_table: &str) -> Vec<Rules> {
+        let mut entries = self.fillers(target, tenant);
+        if entries.is_empty() {
+            let has_source =
+                |entry: &&Entry| entry.result == Outcome::Ok && entry.source_table == source_table;
+            entries.extend(self.standing(target).next().or_else(|| self.0.iter().find(has_source)));
+        }
+        let mut rules: Vec<Rules> = entries.iter().filter_map(|entry| Some(entry.saved()?.rules)).collect();
+        rules.dedup();
+        rules
+    }
+
+    /// Whether the scope's last copy was a first load that died while publishing.
+    pub fn died_in_first_load(&self, target: &TableName, tenant: Option<&str>) -> bool {
+        let last = self.standing(target).find(|entry| entry.tenant.as_deref() == tenant);
+        last.is_some_and(|entry| entry.result == Outcome::Publishing && entry.replaced == 0)
+    }
+}
+
+pub fn unix_seconds() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}

@@ -1,0 +1,113 @@
+//! What ClickHouse holds for all of a run's targets, read in one round trip.
+
+use std::thread;
+
+use anyhow::Result;
+
+use super::catalog::{Catalog, IN_LOCAL_DATABASE};
+use super::ledger::{self, History, Ledger};
+use super::mutations;
+use crate::commands::connect::Session;
+use crate::commands::planning::inspect;
+use crate::parallel::{self, finish};
+use crate::problem::server_code;
+use crate::row::Row;
+use crate::schema::clickhouse::quote;
+use crate::schema::clickhouse::table::TableName;
+
+pub struct Survey {
+    pub catalog: Catalog,
+    pub history: History,
+    /// For targets that the ledger does not know: what the ledgers of other work databases say.
+    pub elsewhere: History,
+    /// `None` where the grants do not let us see.
+    pub free_bytes: Option<u64>,
+    /// Database and table of each row policy. An empty table stands for the whole database.
+    policies: Option<Vec<Row>>,
+    /// Tables of our database with unfinished mutations that are not ours.
+    pub mutating: Vec<String>,
+    /// Tables of which a row policy hides rows from our own user.
+    pub partly_hidden: Vec<TableName>,
+}
+
+impl Survey {
+    pub fn take(session: &Session, ledger: &Ledger, targets: &[TableName]) -> Result<Self> {
+        let clickhouse = &session.clickhouse;
+        let mut survey = thread::scope(|scope| -> Result<Self> {
+            let history = scope.spawn(|| ledger.latest(targets));
+            let disks =
+                scope.spawn(|| clickhouse.rows_if_allowed("SELECT max(unreserved_space) FROM system.disks"));
+            let policies =
+                scope.spawn(|| clickhouse.rows_if_allowed("SELECT database, table FROM system.row_policies"));
+            let mutating = scope.spawn(|| {
+                clickhouse.rows_if_allowed(&format!(
+                    "SELECT DISTINCT table FROM system.mutations WHERE database = currentDatabase() AND table IN ({}) AND NOT is_done \
+                     AND ({})",
+                    quote::list(targets.iter().map(|target| &target.table)),
+ mutations::foreign_or_failing()
+                ))
+            });
+            Ok(Self {
+                catalog: inspect::read_targets(session, targets)?,
+                history: finish(history)?,
+                elsewhere: History::default(),
+                free_bytes: finish(disks)?.and_then(|rows| rows.first()?.optional(0)),
+                policies: finish(policies)?,
+                mutating: finish(mutating)?.unwrap_or_default().iter().map(|row| row.text(0)).collect(),
+                partly_hidden: Vec::new(),
+            })
+        })?;
+        let is_unrecorded = |target: &&TableName| {
+            survey.catalog.table(target).is_some_and(|table| table.total_rows != Some(0))
+                && !survey.history.0.iter().any(|entry| entry.target() == **target)
+        };
+        let unrecorded: Vec<TableName> = targets.iter().filter(is_unrecorded).cloned().collect();
+        if !unrecorded.is_empty() {
+            survey.elsewhere = other_ledgers(session, &unrecorded)?;
+        }
+        for target in targets {
+            if survey.has_row_policy(target) && hides_rows(session, target)? {
+                survey.partly_hidden.push(target.clone());
+            }
+        }
+        Ok(survey)
+    }
+
+    pub fn sees_policies(&self) -> bool {
+        self.policies.is_some()
+    }
+
+    /// Whether a policy names this table alone.
+    pub fn has_row_policy(&self, table: &TableName) -> bool {
+        self.policies.iter().flatten().any(|row| row.text(0) == table.database && row.text(1) == table.table)
+    }
+}
+
+/// A run that has lost its config has lost its `work_database` too.
+fn other_ledgers(session: &Session, targets: &[TableName]) -> Result<History> {
+    const AT_ONCE: usize = 8;
+    let databases = session.clickhouse.rows(&format!(
+        "SELECT database FROM system.tables WHERE name = '{}' AND database != {} AND {IN_LOCAL_DATABASE}",
+        ledger::NAME,
+        quote::text(session.work_database())
+    ))?;
+    let read = |database: &Row| match Ledger::new(&session.clickhouse, &database.text(0)).latest(targets) {
+        Err(error) if server_code(&error).is_some() => Ok(Vec::new()),
+        history => history.map(|history| history.0),
+    };
+    let mut entries =
+        parallel::map(&databases, AT_ONCE, read).into_iter().collect::<Result<Vec<_>>>()?.concat();
+    entries.sort_by_key(|entry| std::cmp::Reverse(entry.at_micros));
+    Ok(History(entries))
+}
+
+/// Inserts and merges move the stored total, but only a policy keeps our count below it on both sides.
+fn hides_rows(session: &Session, target: &TableName) -> Result<bool> {
+    let stored = || -> Result<u64> {
+        let catalog = inspect::read_targets(session, std::slice::from_ref(target))?;
+        Ok(catalog.table(target).and_then(|table| table.total_rows).unwrap_or(0))
+    };
+    let seen = || session.clickhouse.count(&format!("{} SETTINGS apply_deleted_mask = 0", target.sql()));
+    let before = stored()?;
+    Ok(before > 0 && seen()? < before.min(stored()?))
+}
