@@ -97,6 +97,11 @@ pub fn note(text: &str) {
     log(&format!("{style}note:{style:#} {text}"));
 }
 
+/// For what must be said even under `--quiet`, and is no error.
+pub fn warn(text: &str) {
+    to_stderr(text);
+}
+
 pub fn error(error: &anyhow::Error) {
     let (red, bold) = (AnsiColor::Red.on_default().bold(), Style::new().bold());
     let hint = hint_of(error);

@@ -31,7 +31,10 @@ pub fn run() -> ExitCode {
         ControlFlow::Break(exit) => Ok(exit),
     });
     if cancel::signalled() {
-        console::log("interrupted");
+        match result.as_ref().map_err(|error| error.downcast_ref::<&str>()) {
+            Err(Some(state)) => console::log(&format!("interrupted. {state}")),
+            _ => console::log("interrupted"),
+        }
         return ExitCode::from(cancel::EXIT_CODE);
     }
     let report = |error| {

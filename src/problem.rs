@@ -6,11 +6,40 @@ use std::fmt;
 pub struct Problem {
     pub cause: String,
     pub hint: String,
+    pub kind: ProblemKind,
+}
+
+/// What code may need to know of a problem, so that none has to read its words.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ProblemKind {
+    Other,
+    /// A cast's guard has stopped a value.
+    Value,
+    /// Something else is wrong with certain rows, so that other tenants' rows may be fine.
+    Rows,
+    /// After publishing, the target does not hold what it should.
+    Miscount,
+    /// The target was altered just as it was swapped.
+    Altered,
+    /// MySQL does not show a database or a table, which a missing SELECT would explain too.
+    NotShown,
+    /// The MySQL user may not read the binlog.
+    BinlogGrant,
+    /// A server answered with a certificate that we do not trust.
+    Certificate,
+}
+
+pub fn kind_of(error: &anyhow::Error) -> Option<ProblemKind> {
+    error.downcast_ref::<Problem>().map(|problem| problem.kind)
 }
 
 impl Problem {
     pub fn new(cause: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { cause: cause.into(), hint: hint.into() }
+        Self { cause: cause.into(), hint: hint.into(), kind: ProblemKind::Other }
+    }
+
+    pub fn of_kind(self, kind: ProblemKind) -> Self {
+        Self { kind, ..self }
     }
 }
 
@@ -73,18 +102,23 @@ pub fn hint_of(error: &anyhow::Error) -> String {
     }
 }
 
+/// The known name that is most like this one, and whether it is like it enough to be meant.
+pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<(&'a str, bool)> {
+    let likeness =
+        |other: &str| strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &other.to_lowercase());
+    let best = known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    Some((best, likeness(best) >= 0.5))
+}
+
 /// A hint for a mistyped name: the closest known one, or else what there is.
 pub fn nearest_hint<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     const LISTED: usize = 12;
     let known: Vec<&str> = known.into_iter().collect();
-    let likeness =
-        |other: &str| strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &other.to_lowercase());
-    let best = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    match best {
+    match nearest(name, known.iter().copied()) {
         None => "there are none".into(),
-        Some(best) if likeness(best) >= 0.5 => format!("did you mean `{best}`?"),
+        Some((best, true)) => format!("did you mean `{best}`?"),
         Some(_) if known.len() <= LISTED => format!("choose from: {}", known.join(", ")),
-        Some(best) => format!("the nearest of {} is `{best}`", known.len()),
+        Some((best, _)) => format!("the nearest of {} is `{best}`", known.len()),
     }
 }
 

@@ -5,46 +5,32 @@ use anyhow::Result;
 use super::args::{CopyFlags, Global};
 use super::config::Config;
 use super::{Exit, settings};
-use crate::commands::connect::Session;
 use crate::commands::copy;
+use crate::plan::copy::Failed;
 use crate::plan::job::{CopyJob, Limits, Selection};
 use crate::plan::options::Allowed;
-use crate::report::dry_run::{Previewed, Script};
-use crate::{parallel, report};
+use crate::report;
+use crate::report::dry_run::Script;
 
 /// One reader keeps up with a rate limit below this, and loads MySQL more evenly than several.
 const ONE_READER_RATE: u64 = 200_000;
 
 pub fn run(global: &Global, config: &Config, flags: &CopyFlags) -> Result<Exit> {
     let job = job(global, config, flags)?;
-    let session = settings::connect(global, config)?;
+    let (source, target) = settings::connect(global, config)?;
     if flags.dry_run {
-        return dry_run(global, &session, &job);
+        let previews = copy::preview_all(&*source, &target, &job)?;
+        let scripts: Vec<_> = previews.into_iter().map(|preview| preview.map(Script::of_copy)).collect();
+        report::dry_run::print(global.format, &target.clickhouse, &scripts);
+        return Ok(exit(&scripts));
     }
-    let finished = copy::run(&session, &job, |finished| report::copy::one(global.format, finished))?;
-    report::copy::all(global.format, &finished);
-    Ok(if finished.iter().all(|scope| scope.result.is_ok()) { Exit::Fine } else { Exit::Failed })
+    let results = copy::run(&*source, &target, &job, |result| report::copy::one(global.format, result))?;
+    report::copy::all(global.format, &results);
+    Ok(exit(&results))
 }
 
-fn dry_run(global: &Global, session: &Session, job: &CopyJob) -> Result<Exit> {
-    let plans = copy::preview(session, job)?;
-    let counts = parallel::map(&plans.scopes, job.jobs, |scope| {
-        scope.plan.as_ref().ok().map(|plan| copy::count_source(session, job, plan))
-    });
-    let previews = plans.scopes.into_iter().zip(counts).map(|(scope, count)| {
-        let script = scope.plan.and_then(|plan| {
-            let rows = count.unwrap_or(Ok(0))?;
-            Ok(Script::of_copy(
-                plan.script(rows, &session.clickhouse.server, !session.settings.shards.is_empty()),
-                rows,
-                plan,
-            ))
-        });
-        Previewed { table: scope.table, tenant: scope.tenant, script }
-    });
-    let previews: Vec<Previewed> = previews.collect();
-    report::dry_run::print(global.format, &session.clickhouse.settings_sql(), &previews);
-    Ok(if previews.iter().all(|preview| preview.script.is_ok()) { Exit::Fine } else { Exit::Failed })
+pub fn exit<T>(results: &[Result<T, Failed>]) -> Exit {
+    if results.iter().all(Result::is_ok) { Exit::Fine } else { Exit::Failed }
 }
 
 pub fn job(global: &Global, config: &Config, flags: &CopyFlags) -> Result<CopyJob> {
@@ -77,6 +63,5 @@ pub fn job(global: &Global, config: &Config, flags: &CopyFlags) -> Result<CopyJo
         checksum: flags.checksum,
         consistent: flags.consistent,
         resume: flags.resume,
-        splits: !flags.consistent,
     })
 }

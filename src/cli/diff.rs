@@ -6,6 +6,7 @@ use toml_edit::{Array, DocumentMut, Item, Table};
 use super::args::{DiffFlags, Global};
 use super::config::{Config, read_text};
 use super::{Exit, settings};
+use crate::commands::connect::servers;
 use crate::commands::planning::inspect;
 use crate::plan::create::Probed;
 use crate::plan::drift::{self, Drift};
@@ -16,18 +17,18 @@ use crate::{console, report};
 
 pub fn run(global: &Global, config: &Config, flags: &DiffFlags) -> Result<Exit> {
     let selection = settings::selection(&flags.scope, config)?;
-    let session = settings::connect(global, config)?;
+    let (source, target) = settings::connect(global, config)?;
     let mut tables = Vec::new();
-    for table in inspect::tables(&session, &selection)? {
+    for table in inspect::tables(&*source, &target, &selection)? {
         if table.options.tenant_column.is_some() && selection.tables.is_some() {
             table.tenant_column()?.ok_or_else(|| table.no_tenant_column())?;
         }
-        let plan = TablePlan::new(table, &Allowed::default(), &Probed::new(), session.servers())?;
+        let plan = TablePlan::new(table, &Allowed::default(), &Probed::new(), servers(&*source, &target))?;
         let drift = drift::find(&plan);
         tables.push((plan, drift));
     }
     if flags.accept {
-        accept(config, session.reader.server.ignores_case, &mut tables)?;
+        accept(config, source.place().ignores_case, &mut tables)?;
     }
     report::diff::print(global.format, &tables);
     let has_drift = tables.iter().flat_map(|(_, drift)| drift).any(|drift| !drift.accepted);

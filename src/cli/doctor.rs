@@ -5,8 +5,9 @@ use anyhow::Result;
 use super::args::{Global, ScopeFlags};
 use super::config::Config;
 use super::{Exit, settings};
-use crate::commands::doctor::{self, Level, Patient};
-use crate::plan::job::{CopyJob, Source};
+use crate::commands::connect::SourceAddress;
+use crate::commands::doctor::{self, Level, Setup};
+use crate::plan::job::CopyJob;
 use crate::problem::problem;
 use crate::{cancel, console, report};
 
@@ -19,10 +20,10 @@ pub fn run(global: &Global, config: &Config, scope: &ScopeFlags) -> Result<Exit>
     };
     let (clickhouse, mysql) = (settings::clickhouse(global, config), settings::mysql(global, config));
     let both = mysql.as_ref().ok().zip(clickhouse.as_ref().ok());
-    let patient = Patient {
+    let setup = Setup {
         settings: both
             .map(|(mysql, clickhouse)| {
-                settings::combine(global, config, Source::Mysql(mysql.clone()), clickhouse.clone())
+                settings::combine(global, config, SourceAddress::Mysql(mysql.clone()), clickhouse.clone())
             })
             .transpose()?,
         work_database: config.clickhouse.work_database.clone(),
@@ -34,7 +35,7 @@ pub fn run(global: &Global, config: &Config, scope: &ScopeFlags) -> Result<Exit>
     let busy = console::busy("checking");
     // The notes that a copy would print are checks here.
     console::set_quiet(true);
-    let checks = doctor::examine(&patient);
+    let checks = doctor::examine(&setup);
     console::set_quiet(global.quiet);
     drop(busy);
     cancel::check()?;

@@ -12,9 +12,9 @@ pub fn run(global: &Global, config: &Config, flags: &FindFlags) -> Result<Exit> 
     let selection = settings::selection_or_all(&flags.scope, config)?;
     let names =
         if flags.scope.all { vec!["*".into()] } else { [&flags.name[..], &flags.scope.table].concat() };
-    let session = settings::connect(global, config)?;
+    let (mysql, target) = settings::settings(global, config)?.open_mysql()?;
     let _busy = console::busy("looking");
-    let found = find::run(&session, &names, &selection, global.jobs.get().into())?;
+    let found = find::run(&mysql, &target.clickhouse, &names, &selection, global.jobs.get().into())?;
     cancel::check()?;
     report::find::print(global.format, &found, &selection.tenants);
     Ok(Exit::Fine)

@@ -11,9 +11,8 @@ use super::args::{Global, InitFlags};
 use super::config::{Config, DEFAULT_PATH, read_text};
 use super::endpoint::{CLICKHOUSE, MYSQL};
 use super::{Exit, password, settings, url_options};
-use crate::commands::connect::Session;
+use crate::commands::connect::{Settings, SourceAddress, servers};
 use crate::commands::planning::inspect;
-use crate::plan::job::{Settings, Source};
 use crate::problem::problem;
 use crate::report::init::{self, Draft};
 use crate::{cancel, console};
@@ -33,15 +32,21 @@ pub fn run(global: &Global, flags: &InitFlags) -> Result<Exit> {
     };
     let selection = settings::selection_or_all(&flags.scope, &config)?;
     let settings = settings::settings(global, &config)?;
-    let session = Session::open(&settings)?;
-    let tables = inspect::tables(&session, &selection)?;
+    let (source, target) = settings.open_mysql()?;
+    let tables = inspect::tables(&source, &target, &selection)?;
     if let Some(first) = tables.first().filter(|_| selection.tenant_column.is_some())
         && tables.iter().all(|table| matches!(table.tenant_column(), Ok(None)))
     {
         return Err(first.no_tenant_column().into());
     }
     let (mysql, clickhouse) = connection_keys(global, &config, &settings, &old)?;
-    let draft = Draft { servers: session.servers(), mysql, clickhouse, tables };
+    let draft = Draft {
+        source: &source.reader.server,
+        servers: servers(&source, &target),
+        mysql,
+        clickhouse,
+        tables,
+    };
     cancel::check()?;
     let file = if flags.force { File::create(path) } else { File::create_new(path) };
     file.and_then(|mut file| file.write_all(draft.to_toml().as_bytes())).map_err(|error| {
@@ -65,7 +70,7 @@ fn connection_keys(
     settings: &Settings,
     old: &Table,
 ) -> Result<(Table, Table)> {
-    let (Source::Mysql(source), target) = (&settings.source, &settings.clickhouse) else {
+    let (SourceAddress::Mysql(source), target) = (&settings.source, &settings.clickhouse) else {
         anyhow::bail!("a config names a MySQL server")
     };
     let section = |name: &str, url: String, ca_file: Option<PathBuf>| -> Result<Table> {

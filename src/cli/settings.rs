@@ -9,30 +9,32 @@ use super::config::Config;
 use super::endpoint::{CLICKHOUSE, Kind, MYSQL, Parsed};
 use super::password::{self, Sources};
 use super::tunnel;
-use crate::commands::connect::Session;
-use crate::plan::job::{Selection, Settings, Source};
+use crate::commands::connect::{Settings, SourceAddress};
+use crate::plan::job::Selection;
 use crate::problem::problem;
 use crate::secret::Password;
+use crate::source::Source;
 use crate::source::iceberg::location::{Location, Place, S3_VARIABLES};
 use crate::source::mysql::endpoint::{MysqlEndpoint, Tls};
+use crate::target::Target;
 use crate::target::http::ClickhouseEndpoint;
 use crate::{console, parallel};
 
-pub fn connect(global: &Global, config: &Config) -> Result<Session> {
-    Session::open(&settings(global, config)?)
+pub fn connect(global: &Global, config: &Config) -> Result<(Box<dyn Source>, Target)> {
+    settings(global, config)?.open()
 }
 
 /// Both ends, with their tunnels up.
 pub fn settings(global: &Global, config: &Config) -> Result<Settings> {
     if let Some(place) = &global.iceberg {
-        return combine(global, config, Source::Iceberg(iceberg(place)?), clickhouse(global, config)?);
+        return combine(global, config, SourceAddress::Iceberg(iceberg(place)?), clickhouse(global, config)?);
     }
     let (source, target) = (mysql_endpoint(global, config)?, clickhouse_endpoint(global, config)?);
     let (mysql, clickhouse) = parallel::both(
         || tunnel::to_mysql(global, config, &source),
         || tunnel::to_clickhouse(global, config, &target),
     );
-    clickhouse.and(mysql).and_then(|()| combine(global, config, Source::Mysql(source), target))
+    clickhouse.and(mysql).and_then(|()| combine(global, config, SourceAddress::Mysql(source), target))
 }
 
 /// The operator's own AWS variables are left alone: they are for tunnels, not for ClickHouse.
@@ -67,7 +69,7 @@ pub fn clickhouse(global: &Global, config: &Config) -> Result<ClickhouseEndpoint
 pub fn combine(
     global: &Global,
     config: &Config,
-    source: Source,
+    source: SourceAddress,
     clickhouse: ClickhouseEndpoint,
 ) -> Result<Settings> {
     let shard = |shard: Parsed| {

@@ -5,11 +5,10 @@ use anyhow::Result;
 use super::args::{Global, StatusFlags};
 use super::config::Config;
 use super::{Exit, settings};
-use crate::commands::connect::new_run_id;
 use crate::commands::status::{self, Question};
 use crate::plan::job::Selection;
 use crate::report;
-use crate::target::connection::Connection;
+use crate::target::Target;
 
 pub fn run(global: &Global, config: &Config, flags: &StatusFlags) -> Result<Exit> {
     let named = [&flags.scope.table[..], flags.history.clone().flatten().as_slice()].concat();
@@ -17,14 +16,13 @@ pub fn run(global: &Global, config: &Config, flags: &StatusFlags) -> Result<Exit
         tables: Some(settings::distinct(&named)).filter(|named| !named.is_empty()),
         ..settings::selection_or_all(&flags.scope, config)?
     };
-    let clickhouse = Connection::open(&settings::clickhouse(global, config)?, &new_run_id())?;
-    let question = Question {
-        selection,
-        work_database: config.clickhouse.work_database.as_ref().unwrap_or(&clickhouse.endpoint.database),
-        max_age: flags.max_age,
-        history: flags.history.is_some(),
-    };
-    let status = status::read(&clickhouse, &question)?;
+    let target = Target::open(
+        &settings::clickhouse(global, config)?,
+        config.clickhouse.work_database.as_deref(),
+        &[],
+    )?;
+    let question = Question { selection, max_age: flags.max_age, history: flags.history.is_some() };
+    let status = status::read(&target, &question)?;
     report::status::print(global.format, &status);
     Ok(if status.ok { Exit::Fine } else { Exit::Found })
 }

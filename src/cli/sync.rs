@@ -6,8 +6,9 @@ use anyhow::Result;
 
 use super::args::{Global, SyncFlags};
 use super::config::Config;
-use super::{Exit, copy, settings};
-use crate::commands::sync::{self, Scoped, SyncJob};
+use super::copy::{self, exit};
+use super::{Exit, settings};
+use crate::commands::sync::{self, SyncJob};
 use crate::{cancel, console, report};
 
 /// A server that is down is not asked more often than this, whatever `--every` says.
@@ -21,20 +22,16 @@ pub fn run(global: &Global, config: &Config, flags: &SyncFlags) -> Result<Exit> 
     if let Some(period) = flags.every {
         return repeat(global, config, &job, period);
     }
-    let session = settings::connect(global, config)?;
+    let (source, target) = settings::connect(global, config)?;
     if flags.copy.dry_run {
-        let previews = sync::preview(&session, &job)?;
-        let ended = exit(&previews);
-        report::sync::dry_run(global.format, &session.clickhouse.settings_sql(), previews);
-        return Ok(ended);
+        let previews = sync::preview(&*source, &target, &job)?;
+        let scripts: Vec<_> = previews.into_iter().map(|preview| preview.map(report::sync::script)).collect();
+        report::dry_run::print(global.format, &target.clickhouse, &scripts);
+        return Ok(exit(&scripts));
     }
-    let finished = sync::round(&session, &job, |scope| report::sync::one(global.format, scope))?;
-    report::sync::all(global.format, &finished);
-    Ok(exit(&finished))
-}
-
-fn exit<T>(scopes: &[Scoped<T>]) -> Exit {
-    if scopes.iter().all(|scope| scope.result.is_ok()) { Exit::Fine } else { Exit::Failed }
+    let results = sync::round(&*source, &target, &job, |result| report::sync::one(global.format, result))?;
+    report::sync::all(global.format, &results);
+    Ok(exit(&results))
 }
 
 /// Each round connects and locks afresh. A first round in which nothing works is taken for a wrong
@@ -44,12 +41,12 @@ fn repeat(global: &Global, config: &Config, job: &SyncJob, period: Duration) -> 
     console::say_notes_once();
     for round in 1.. {
         let started = Instant::now();
-        let finished = settings::connect(global, config).and_then(|session| {
-            sync::round(&session, job, |scope| report::sync::failed(global.format, scope))
+        let finished = settings::connect(global, config).and_then(|(source, target)| {
+            sync::round(&*source, &target, job, |scope| report::sync::failed(global.format, scope))
         });
         cancel::check()?;
         let ended = finished.as_deref().map_or(Exit::Failed, exit);
-        let some_worked = finished.iter().flatten().any(|scope| scope.result.is_ok());
+        let some_worked = finished.iter().flatten().any(Result::is_ok);
         match finished {
             Ok(finished) => report::sync::round(global.format, round, &finished, started.elapsed()),
             Err(error) if round == 1 => return Err(error),

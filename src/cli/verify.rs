@@ -10,9 +10,9 @@ use crate::{console, report};
 
 pub fn run(global: &Global, config: &Config, flags: &VerifyFlags) -> Result<Exit> {
     let selection = settings::selection(&flags.scope, config)?;
-    let session = settings::connect(global, config)?;
+    let (source, target) = settings::connect(global, config)?;
     let _busy = console::busy("comparing");
-    let verified = verify::run(&session, &selection, flags.checksum, global.jobs.get().into())?;
+    let verified = verify::run(&*source, &target, &selection, flags.checksum, global.jobs.get().into())?;
     crate::cancel::check()?;
     report::verify::print(global.format, &verified);
     let exit = |scope: &verify::Verified| match &scope.result {

@@ -1,158 +1,162 @@
-//! Carrying out the plans of a run.
+//! `copy`: all tenants of a table are read, verified and published together.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::bookmarks::Bookmarks;
-use super::connect::Session;
-use super::planning::{self, Ground, Planned, Plans};
-use crate::cancel;
-use crate::execute::changes::Changes;
-use crate::execute::progress::Progress;
-use crate::execute::recover::{self, Leftover};
-use crate::execute::throttle::Throttle;
-use crate::parallel::{self, Budget};
-use crate::plan::copy::CopyPlan;
+use super::planning::{self, Plans};
+use super::run::{Run, statements};
+use crate::execute::failure::isolating;
+use crate::execute::load::Staged;
+use crate::execute::publishing::Published;
+use crate::execute::{Executed, Hooks, checks};
+use crate::parallel;
+use crate::plan::copy::{CopyPlan, Failed, Share};
 use crate::plan::hazards;
 use crate::plan::job::CopyJob;
-use crate::schema::clickhouse::table::TableName;
-use crate::source::mysql::replica::Replication;
-use crate::target::ledger::{History, Ledger};
-use crate::target::lock::{Claim, Claimed, Lock};
-use crate::target::settings::Need;
-use crate::target::survey::Survey;
+use crate::plan::program::Statement;
+use crate::plan::saved::{Mark, Saved};
+use crate::publish::Way;
+use crate::source::Source;
+use crate::target::Target;
+use crate::target::ledger::{Entry, Outcome};
 
-#[derive(Debug, Clone, Default)]
+/// Some shares of a table that have been copied.
 pub struct Copied {
-    pub rows: u64,
-    pub replaced: u64,
+    pub plan: CopyPlan,
+    /// Those of each share.
+    pub rows: Vec<u64>,
     pub elapsed: Duration,
     pub changing_by: Option<u64>,
     /// With `--checksum`: the columns that it could not cover.
     pub checksummed: Option<Vec<String>>,
+    pub published: Option<Published>,
 }
 
-/// A scope, and how its copy went.
-pub struct Finished {
-    pub table: String,
-    pub tenant: Option<String>,
-    pub plan: Option<CopyPlan>,
-    pub result: Result<Copied>,
+/// Copies every table, going on after one fails. `report` hears of each result as it comes.
+pub fn run(
+    source: &dyn Source,
+    target: &Target,
+    job: &CopyJob,
+    report: impl Fn(&Result<Copied, Failed>) + Sync,
+) -> Result<Vec<Result<Copied, Failed>>> {
+    let (bookmarks, started) = parallel::both(
+        || Bookmarks::take(source, job.selection.tables.as_deref()),
+        || Run::start("copy", source, target, job, job.split()),
+    );
+    let (run, plans, refused) = started?;
+    let mut results: Vec<_> = refused.into_iter().map(Err).inspect(&report).collect();
+    run.executor
+        .loader
+        .progress
+        .expect(plans.iter().map(|plan| plan.reading.estimated_rows.unwrap_or(0) as i64).sum());
+    results.extend(run.executor.each(&plans, |plan| {
+        let mark = |plan: &CopyPlan| bookmarks.as_ref().map_or(Ok(None), |bookmarks| bookmarks.mark(plan));
+        copy(&run, plan, &mark).into_iter().inspect(&report).collect()
+    }));
+    Ok(results)
 }
 
-/// What all scopes of a run share.
-pub struct Engine<'a> {
-    pub session: &'a Session,
-    pub job: &'a CopyJob,
-    /// As the ledger names it.
-    pub command: &'static str,
-    pub budget: Budget,
-    pub throttle: Throttle<'a>,
-    pub progress: Progress,
-    pub ledger: Ledger,
-    pub lock: Lock,
-    pub history: History,
-    pub replication: Replication,
-    pub resumable: Vec<Leftover>,
-    pub changes: Changes,
-}
-
-fn targets(scopes: &[Claimed]) -> Vec<TableName> {
-    let mut targets: Vec<TableName> = scopes.iter().map(|scope| scope.target.clone()).collect();
-    targets.dedup();
-    targets
-}
-
-/// The plans alone. Nothing is locked or written.
-pub fn preview(session: &Session, job: &CopyJob) -> Result<Plans> {
-    let ledger = Ledger::new(&session.clickhouse, session.work_database());
-    planning::plan(session, job, |scopes| {
-        Ok(Ground { survey: Survey::take(session, &ledger, &targets(scopes))?, blocked: Vec::new() })
-    })
-}
-
-/// The scope's rows in MySQL, unless they are too few to replace the old ones.
-pub fn count_source(session: &Session, job: &CopyJob, plan: &CopyPlan) -> Result<u64> {
-    let rows = session.reader.count(plan.table.source(), &plan.scope.source)?;
-    hazards::shrink(&plan.table, &plan.facts, rows, &job.allowed)?;
-    Ok(rows)
-}
-
-/// Locks the scopes, repairs what dead runs left, and plans.
-pub fn start<'a>(session: &'a Session, job: &'a CopyJob) -> Result<(Engine<'a>, Vec<Planned>)> {
-    session.clickhouse.require(Need::Writing)?;
-    let ledger = Ledger::new(&session.clickhouse, session.work_database());
-    let (mut held, changes) = (None, Changes::default());
-    let plans = planning::plan(session, job, |scopes| {
-        let claim = Claim { run: session.run.clone(), who: session.who.clone(), scopes: scopes.into() };
-        let lock = Lock::acquire(&session.clickhouse, claim)?;
-        let survey = || Survey::take(session, &ledger, &targets(scopes));
-        let (surveyed, recovered) = parallel::both(survey, || {
-            recover::recover(session, &ledger, lock.scopes(), job.resume, &changes)
-        });
-        let recovered = recovered?;
-        let ground = Ground {
-            survey: if recovered.touched { survey() } else { surveyed }?,
-            blocked: [lock.denied.clone(), recovered.blocked].concat(),
-        };
-        held = Some((lock, recovered.resumable));
-        Ok(ground)
-    })?;
-    let (lock, resumable) = held.expect("planning has prepared");
-    let engine = Engine {
-        session,
-        job,
-        command: "copy",
-        budget: Budget::new(job.jobs),
-        throttle: Throttle::new(&session.reader, &job.limits),
-        progress: Progress::default(),
-        ledger,
-        lock,
-        history: plans.history,
-        replication: plans.replication,
-        resumable,
-        changes,
+/// `mark` gives where a `sync` can go on from. It is called before any row is read.
+pub fn copy(
+    run: &Run,
+    plan: &CopyPlan,
+    mark: &dyn Fn(&CopyPlan) -> Result<Option<Mark>>,
+) -> Vec<Result<Copied, Failed>> {
+    let started = Instant::now();
+    let attempt = |plan: &CopyPlan| {
+        let command = Copying { run, plan, mark: mark(plan)?, started };
+        let Executed { staged, checksummed, published } = run.executor.run(&plan.program(), &command)?;
+        let (rows, changing_by) = (staged.staging.shares, staged.changing_by);
+        Ok(Copied {
+            plan: plan.clone(),
+            rows,
+            elapsed: started.elapsed(),
+            changing_by,
+            checksummed,
+            published,
+        })
     };
-    Ok((engine, plans.scopes))
+    // The views have the rows of a first load that a repair has finished. Those are only compared.
+    let is_compared = |share: &Share| hazards::views(&plan.table, &share.facts, &plan.job.allowed).is_err();
+    let (mut results, mut failures) = (Vec::new(), Vec::new());
+    for plan in [plan.only(is_compared), plan.only(|share| !is_compared(share))].into_iter().flatten() {
+        let (copied, failed) = isolating(plan, attempt);
+        results.extend(copied.into_iter().map(Ok));
+        failures.extend(failed);
+    }
+    results.extend(run.fail(failures, started).into_iter().map(Err));
+    results
 }
 
-/// Copies every scope, going on after one fails. `report` hears of each as it ends.
-pub fn run(session: &Session, job: &CopyJob, report: impl Fn(&Finished) + Sync) -> Result<Vec<Finished>> {
-    let (bookmarks, started) =
-        parallel::both(|| Bookmarks::take(session, job.selection.tables.as_deref()), || start(session, job));
-    let (engine, scopes) = started?;
-    let copy = |plan: &CopyPlan| {
-        cancel::check()?;
-        engine.copy(plan, bookmarks.as_ref().map_or(Ok(None), |bookmarks| bookmarks.mark(plan))?)
-    };
-    let plans = scopes.iter().filter_map(|scope| scope.plan.as_ref().ok());
-    engine.progress.expect(plans.map(|plan| plan.facts.estimated_rows as i64).sum());
-    let finish = |scope: &Planned| {
-        let (plan, result) = match &scope.plan {
-            Ok(plan) => (Some(plan.clone()), copy(plan)),
-            Err(error) => (None, Err(engine.changes.refusal(&scope.target, scope.tenant.as_deref(), error))),
-        };
-        let finished = Finished { table: scope.table.clone(), tenant: scope.tenant.clone(), plan, result };
-        report(&finished);
-        finished
-    };
-    Ok(engine.each(&scopes, finish))
+struct Copying<'a> {
+    run: &'a Run<'a>,
+    plan: &'a CopyPlan,
+    mark: Option<Mark>,
+    started: Instant,
 }
 
-impl Engine<'_> {
-    /// The error of a step that has left the scope as it found it.
-    pub fn refusal(&self, plan: &CopyPlan, error: &anyhow::Error) -> anyhow::Error {
-        self.changes.refusal(&plan.table.target.name, plan.scope.tenant_value(), error)
+impl Copying<'_> {
+    fn entries(&self, staged: &Staged, saved: &Saved, result: Outcome, step: Option<Way>) -> Vec<Entry> {
+        let (entries, seconds) = (self.run.entries(self.plan, saved), self.started.elapsed().as_secs_f64());
+        let entry = |(entry, &rows): (Entry, &u64)| Entry { result, step, rows, seconds, ..entry };
+        entries.into_iter().zip(&staged.staging.shares).map(entry).collect()
+    }
+}
+
+impl Hooks for Copying<'_> {
+    fn announcement(&self, staged: &Staged, way: Way) -> Vec<Entry> {
+        let saved = Saved { staging: self.plan.prefix().scope, ..Saved::new(self.plan) };
+        self.entries(staged, &saved, Outcome::Publishing, Some(way))
     }
 
-    /// Works through the scopes side by side, showing progress.
-    pub fn each<I: Sync, T: Send>(&self, scopes: &[I], work: impl Fn(&I) -> T + Sync) -> Vec<T> {
-        let (session, all) = (self.session, || parallel::map(scopes, self.job.jobs, work));
-        let finished = self.progress.shown(&session.clickhouse, &session.run, all);
-        if cancel::signalled() {
-            recover::stop_reads(session, &session.run);
-        }
-        finished
+    fn record(&self, Executed { staged, published, .. }: &Executed) -> Vec<Entry> {
+        // Resumed ranges are older than the mark.
+        let mut saved =
+            Saved { mark: self.mark.clone().filter(|_| !staged.is_resumed), ..Saved::new(self.plan) };
+        published.iter().for_each(|published| saved.target_uuid.clone_from(&published.uuid));
+        self.entries(
+            staged,
+            &saved,
+            Outcome::Ok,
+            Some(published.as_ref().map_or(self.plan.way, |published| published.way)),
+        )
     }
+}
+
+/// What a copy would do.
+pub struct Preview {
+    pub plan: CopyPlan,
+    /// The source's rows of each share.
+    pub rows: Vec<u64>,
+    pub statements: Vec<Statement>,
+}
+
+/// Counts the source, and refuses the shares that a real run would. Nothing is locked or written.
+pub fn preview(source: &dyn Source, target: &Target, plan: &CopyPlan) -> Vec<Result<Preview, Failed>> {
+    let (previews, failures) = isolating(plan.clone(), |plan| {
+        let rows = source.count_shares(plan.table.source(), &plan.scope)?;
+        checks::shrink(plan, &rows)?;
+        Ok(Preview {
+            statements: statements(target, &plan.program(), rows.iter().sum())?,
+            plan: plan.clone(),
+            rows,
+        })
+    });
+    previews
+        .into_iter()
+        .map(Ok)
+        .chain(failures.into_iter().map(|(plan, error)| Err(Failed::new(&plan, error))))
+        .collect()
+}
+
+pub fn preview_all(
+    source: &dyn Source,
+    target: &Target,
+    job: &CopyJob,
+) -> Result<Vec<Result<Preview, Failed>>> {
+    let Plans { plans, refused, .. } = planning::preview(source, target, job, job.split())?;
+    let previews = parallel::map(&plans, job.jobs, |plan| preview(source, target, plan));
+    Ok(refused.into_iter().map(|(_, failed)| Err(failed)).chain(previews.into_iter().flatten()).collect())
 }

@@ -6,7 +6,6 @@ use anyhow::Result;
 use serde::Serialize;
 use wildmatch::WildMatch;
 
-use super::connect::Session;
 use crate::parallel;
 use crate::plan::job::Selection;
 use crate::plan::scope;
@@ -18,9 +17,11 @@ use crate::schema::clickhouse::table::{OWN_PREFIX, TableName, TargetTable};
 use crate::schema::mysql::select::{Condition, Select};
 use crate::schema::mysql::table::{SourceTable, same_name};
 use crate::schema::mysql::types::Kind;
-use crate::source::mysql::catalog;
+use crate::source::Source;
 use crate::source::mysql::reader::{Reader, Scan};
+use crate::source::mysql::{Mysql, catalog};
 use crate::target::catalog::{Catalog, IN_LOCAL_DATABASE};
+use crate::target::connection::Connection;
 
 const MYSQL_OWN: [&str; 4] = ["mysql", "sys", "information_schema", "performance_schema"];
 /// MySQL's statistics can be a day old, so tables up to this size are counted.
@@ -82,8 +83,14 @@ impl<'a> Pattern<'a> {
     }
 }
 
-pub fn run(session: &Session, patterns: &[String], selection: &Selection, jobs: usize) -> Result<Vec<Found>> {
-    let (in_mysql, in_clickhouse) = parallel::both(|| mysql_names(session), || clickhouse_names(session));
+pub fn run(
+    mysql: &Mysql,
+    clickhouse: &Connection,
+    patterns: &[String],
+    selection: &Selection,
+    jobs: usize,
+) -> Result<Vec<Found>> {
+    let (in_mysql, in_clickhouse) = parallel::both(|| mysql_names(mysql), || clickhouse_names(clickhouse));
     let (in_mysql, in_clickhouse) = (in_mysql?, in_clickhouse?);
     let patterns: Vec<Pattern> = patterns.iter().map(|text| Pattern::new(text)).collect();
     patterns.iter().try_for_each(|pattern| pattern.require_match(in_mysql.iter().chain(&in_clickhouse)))?;
@@ -92,13 +99,13 @@ pub fn run(session: &Session, patterns: &[String], selection: &Selection, jobs: 
     let source_of = |target: &str| {
         let renamed =
             selection.configured.iter().find(|(_, options)| options.target.as_deref() == Some(target));
-        renamed.map(|(source, _)| TableName::new(&session.reader.database, source))
+        renamed.map(|(source, _)| TableName::new(&mysql.reader.database, source))
     };
     let sources = parallel::map(
         &by_database(in_mysql.iter().filter(|name| is_asked(name))),
         jobs,
         |(database, names)| {
-            let reader = Reader { database: database.clone(), ..session.reader.clone() };
+            let reader = Reader { database: database.clone(), ..mysql.reader.clone() };
             catalog::tables(&reader, Some(names))
         },
     );
@@ -107,18 +114,18 @@ pub fn run(session: &Session, patterns: &[String], selection: &Selection, jobs: 
         |name: &&TableName| is_asked(name) || source_of(&name.table).is_some_and(|source| is_asked(&source));
     let mut targets = Vec::new();
     for (database, names) in by_database(in_clickhouse.iter().filter(wanted)) {
-        let catalog = Catalog::read_in(&session.clickhouse, &database, &names)?;
+        let catalog = Catalog::read_in(clickhouse, &database, &names)?;
         targets
             .extend(names.iter().filter_map(|name| catalog.table(&TableName::new(&database, name)).cloned()));
     }
     let named_column = |table: &str| selection.options(table).tenant_column;
     let mut found = parallel::map(&sources, jobs, |source| {
-        measure_source(session, source, named_column(&source.name), &selection.tenants)
+        measure_source(mysql, source, named_column(&source.name), &selection.tenants)
     });
     found.extend(parallel::map(&targets, jobs, |target| {
         let table = source_of(&target.name.table).unwrap_or_else(|| target.name.clone()).table;
         let source = sources.iter().find(|source| source.name == table);
-        measure_target(session, target, source, named_column(&table), &selection.tenants)
+        measure_target(clickhouse, target, source, named_column(&table), &selection.tenants)
     }));
     let found = found.into_iter().collect::<Result<Vec<_>>>()?;
     match &selection.tenant_column {
@@ -134,8 +141,8 @@ fn names(rows: &[Row]) -> impl Iterator<Item = TableName> {
     rows.iter().map(|row| TableName::new(row.text(0), row.text(1)))
 }
 
-fn mysql_names(session: &Session) -> Result<Vec<TableName>> {
-    let rows = session.reader.scan_all(&[Scan {
+fn mysql_names(mysql: &Mysql) -> Result<Vec<TableName>> {
+    let rows = mysql.reader.scan_all(&[Scan {
         database: "information_schema",
         table: "TABLES",
         columns: vec!["TABLE_SCHEMA", "TABLE_NAME"],
@@ -144,8 +151,8 @@ fn mysql_names(session: &Session) -> Result<Vec<TableName>> {
     Ok(names(&rows.concat()).filter(|name| !MYSQL_OWN.contains(&name.database.as_str())).collect())
 }
 
-fn clickhouse_names(session: &Session) -> Result<Vec<TableName>> {
-    let rows = session.clickhouse.rows(&format!(
+fn clickhouse_names(clickhouse: &Connection) -> Result<Vec<TableName>> {
+    let rows = clickhouse.rows(&format!(
         "SELECT database, name FROM system.tables WHERE {IN_LOCAL_DATABASE} \
          AND NOT startsWith(name, '{OWN_PREFIX}') AND NOT startsWith(name, '.inner') ORDER BY name"
     ))?;
@@ -168,12 +175,12 @@ fn each_tenant(tenants: &[String], count: impl Fn(&str) -> Result<Option<u64>>) 
 }
 
 fn measure_source(
-    session: &Session,
+    mysql: &Mysql,
     table: &SourceTable,
     named: Option<String>,
     tenants: &[String],
 ) -> Result<Found> {
-    let reader = &session.reader;
+    let reader = &mysql.reader;
     let mut counted = None;
     if !table.is_view && table.estimated_rows < COUNTED_UP_TO && reader.tables_only().is_none() {
         let first = format!("(SELECT 1 FROM {} LIMIT {COUNTED_UP_TO}) AS first_rows", table.sql());
@@ -181,9 +188,11 @@ fn measure_source(
         counted = unless_rejected(count.and_then(|rows| single(rows)?.number(0)))?;
     }
     let column = tenant_column(&table.name, named.as_deref(), |name| table.column(name)).unwrap_or(None);
-    let count = |value: &str| match column.map(|column| scope::filter(&table.name, column, value)) {
+    let count = |value: &str| match column
+        .map(|column| scope::bytes(&table.name, column, value).map(|bytes| scope::holding(column, &[&bytes])))
+    {
         None => Ok(None),
-        Some(Ok((filter, _))) => unless_rejected(reader.count(table, &filter)),
+        Some(Ok(filter)) => unless_rejected(Source::count(mysql, table, &filter)),
         // The column cannot hold this tenant.
         Some(Err(_)) => Ok(Some(0)),
     };
@@ -204,7 +213,7 @@ fn measure_source(
 
 /// `source` is a MySQL table of that name, whose column says how a binary tenant is spelled.
 fn measure_target(
-    session: &Session,
+    clickhouse: &Connection,
     table: &TargetTable,
     source: Option<&SourceTable>,
     named: Option<String>,
@@ -218,19 +227,17 @@ fn measure_target(
         let Some(column) = column.filter(|_| holds_rows) else { return Ok(None) };
         let binary = source.and_then(|source| source.column(&column.name));
         let binary = binary.filter(|own| matches!(own.kind.kind, Kind::Binary { .. }));
-        let bytes = binary.and_then(|own| scope::filter(&table.name.table, own, value).ok());
+        let bytes = binary.and_then(|own| scope::bytes(&table.name.table, own, value).ok());
         let is_binary = bytes.is_some();
-        let bytes = bytes.map_or_else(|| value.into(), |(_, bytes)| bytes);
+        let bytes = bytes.unwrap_or_else(|| value.into());
         let Some(literal) = scope::literal(&column.kind.base, &bytes, is_binary) else { return Ok(Some(0)) };
-        unless_rejected(
-            session.clickhouse.count(&table.live(&format!("{} = {literal}", quote::name(&column.name)))),
-        )
+        unless_rejected(clickhouse.count(&table.live(&format!("{} = {literal}", quote::name(&column.name)))))
     };
     Ok(Found {
         server: "ClickHouse",
         database: table.name.database.clone(),
         table: table.name.table.clone(),
-        in_url: table.name.database == session.clickhouse.endpoint.database,
+        in_url: table.name.database == clickhouse.endpoint.database,
         kind: table.engine.name.clone(),
         rows: table.total_rows,
         // Rows that are yet to be folded are in the total.

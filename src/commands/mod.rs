@@ -6,6 +6,7 @@ pub mod copy;
 pub mod doctor;
 pub mod find;
 pub mod planning;
+pub mod run;
 pub mod status;
 pub mod sync;
 pub mod verify;

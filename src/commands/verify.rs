@@ -3,9 +3,9 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::connect::Session;
-use super::planning::{expiry, facts, inspect};
-use crate::execute::checksum::{Difference, Summer};
+use super::connect::servers;
+use super::planning::{expiry, inspect};
+use crate::execute::checksum::{ChecksumQuery, Difference};
 use crate::parallel;
 use crate::plan::columns::ColumnPlan;
 use crate::plan::create::Probed;
@@ -17,7 +17,10 @@ use crate::plan::table::{Inspected, TablePlan};
 use crate::problem::problem;
 use crate::row::single;
 use crate::schema::mysql::select::Select;
-use crate::source::mysql::reading::{self, Split};
+use crate::source::mysql::reading::Split;
+use crate::source::{Source, needs_statements};
+use crate::target::Target;
+use crate::target::connection::Connection;
 
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Comparison {
@@ -44,8 +47,14 @@ pub struct Verified {
     pub result: Result<Comparison>,
 }
 
-pub fn run(session: &Session, selection: &Selection, checksum: bool, jobs: usize) -> Result<Vec<Verified>> {
-    let tables = inspect::tables(session, selection)?;
+pub fn run(
+    source: &dyn Source,
+    target: &Target,
+    selection: &Selection,
+    checksum: bool,
+    jobs: usize,
+) -> Result<Vec<Verified>> {
+    let tables = inspect::tables(source, target, selection)?;
     let scopes: Vec<_> = tables
         .iter()
         .flat_map(|table| selection.scopes().into_iter().map(move |tenant| (table, tenant)))
@@ -54,53 +63,50 @@ pub fn run(session: &Session, selection: &Selection, checksum: bool, jobs: usize
     Ok(parallel::map(&scopes, jobs, |&(table, tenant)| Verified {
         table: table.source.name.clone(),
         tenant: tenant.map(Into::into),
-        result: verify(session, table, tenant, checksum.then_some(readers)),
+        result: verify(source, target, table, tenant, checksum.then_some(readers)),
     }))
 }
 
 /// `checksum` is the number of readers for it, if one is wanted.
 fn verify(
-    session: &Session,
+    from: &dyn Source,
+    to: &Target,
     table: &Inspected,
     tenant: Option<&str>,
     checksum: Option<usize>,
 ) -> Result<Comparison> {
-    let plan = TablePlan::new(table.clone(), &Allowed::default(), &Probed::new(), session.servers())?;
+    let plan = TablePlan::new(table.clone(), &Allowed::default(), &Probed::new(), servers(from, to))?;
     let mut scope = Scope::new(&plan, tenant)?;
-    hazards::spellings(&scope, &facts::other_spellings(session, &plan, &scope)?)?;
+    for spellings in from.other_spellings(plan.source(), &scope.tenants)? {
+        hazards::spellings(&scope, &spellings?)?;
+    }
+    let clickhouse = &to.clickhouse;
     let mut comparison = Comparison { source: plan.source().system(), ..Comparison::default() };
     if plan.creates {
-        comparison.mysql_rows = session.reader.count(plan.source(), &scope.source)?;
+        comparison.mysql_rows = from.count(plan.source(), &scope.source)?;
         return Ok(comparison);
     }
-    comparison.notes.extend(expiry::leave_out(session, &plan, &mut scope)?);
+    comparison.notes.extend(expiry::leave_out(clickhouse, &plan, &mut scope)?);
     let (engine, target) = (plan.target.storage(), plan.target.live(&scope.target));
     let (source_rows, target_rows) = match checksum {
         _ if engine.folds() && !engine.replaces() => {
-            let (counts, note) = folded_counts(session, &plan, &scope, checksum.is_some())?;
+            let (counts, note) = folded_counts(from, clickhouse, &plan, &scope, checksum.is_some())?;
             comparison.notes.push(note);
             counts
         }
         Some(jobs) => {
-            let summer = Summer::new(session, &plan, &scope.source)?;
-            let reading = reading::choose(
-                &session.reader,
-                plan.source(),
-                &scope,
-                Split::For { jobs, rows_per_second: None },
-            )?;
-            let (source, found) = summer.compare(&reading, &target, jobs)?;
-            (comparison.checksum_matches, comparison.uncovered) = (Some(source == found), summer.uncovered());
+            let query = ChecksumQuery::new(from, clickhouse, &plan, &scope.source)?;
+            let reading = from.split(plan.source(), &scope, Split::For { jobs, rows_per_second: None })?;
+            let (source, found) = query.compare(&reading, &target, jobs)?;
+            (comparison.checksum_matches, comparison.uncovered) = (Some(source == found), query.uncovered());
             if source != found {
-                comparison.differences = summer.differences(&target)?;
+                comparison.differences = query.differences(&target)?;
             }
             (source.rows, found.rows)
         }
         None => {
-            let (source, found) = parallel::both(
-                || session.reader.count(plan.source(), &scope.source),
-                || session.clickhouse.count(&target),
-            );
+            let (source, found) =
+                parallel::both(|| from.count(plan.source(), &scope.source), || clickhouse.count(&target));
             (source?, found?)
         }
     };
@@ -112,7 +118,8 @@ fn verify(
 
 /// For an engine that adds rows up, a figure that merges do not change.
 fn folded_counts(
-    session: &Session,
+    from: &dyn Source,
+    clickhouse: &Connection,
     plan: &TablePlan,
     scope: &Scope,
     checksum: bool,
@@ -130,7 +137,7 @@ fn folded_counts(
     let collapses = engine.name.ends_with("CollapsingMergeTree");
     let parts = if collapses { engine.arguments[..1].to_vec() } else { engine.folding_key() };
     let columns: Option<Vec<&ColumnPlan>> = parts.iter().map(|part| plan.filling(part)).collect();
-    let (mysql, clickhouse, note) = match (collapses, columns) {
+    let (mysql, figure, note) = match (collapses, columns) {
         (true, Some(sign)) => (
             format!("GREATEST(IFNULL(SUM({}), 0), 0)", sign[0].source.sql),
             format!("greatest(sum({}), 0)", parts[0]),
@@ -155,7 +162,12 @@ fn folded_counts(
     };
     let select =
         Select::new([mysql], format!("FROM {}{}", plan.source().for_reading(), scope.source.mysql()));
-    let found =
-        session.clickhouse.row(&format!("SELECT {clickhouse} FROM {}", plan.target.live(&scope.target)))?;
-    Ok(((single(session.reader.select(&select)?)?.number(0)?, found.number(0)?), note.into()))
+    let found = clickhouse.row(&format!("SELECT {figure} FROM {}", plan.target.live(&scope.target)))?;
+    Ok((
+        (
+            single(from.ask(plan.source(), &select, &|_| Err(needs_statements()))?)?.number(0)?,
+            found.number(0)?,
+        ),
+        note.into(),
+    ))
 }

@@ -5,15 +5,18 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::reread;
-use crate::commands::connect::Session;
 use crate::parallel;
-use crate::plan::checksum::{Checksum, Twin};
-use crate::plan::copy::{CopyPlan, Reading};
+use crate::plan::cast::wire::Transport;
+use crate::plan::checksum::{BothDialects, Checksum};
+use crate::plan::copy::CopyPlan;
+use crate::plan::insert::Insert;
+use crate::plan::loading::Reading;
 use crate::plan::table::TablePlan;
-use crate::problem::problem;
+use crate::problem::{Problem, ProblemKind};
 use crate::row::{Row, single};
 use crate::schema::mysql::select::{Condition, Select};
+use crate::source::Source;
+use crate::target::connection::Connection;
 
 const BUCKETS: i128 = 1024;
 /// Buckets are split until one is this small. Only then are rows compared, as hashes.
@@ -64,10 +67,11 @@ impl std::fmt::Display for Difference {
     }
 }
 
-pub struct Summer<'a> {
-    session: &'a Session,
+pub struct ChecksumQuery<'a> {
+    source: &'a dyn Source,
+    clickhouse: &'a Connection,
     plan: &'a TablePlan,
-    source: &'a Condition,
+    rows: &'a Condition,
     checksum: Checksum,
 }
 
@@ -80,15 +84,20 @@ struct Slice {
     within: String,
 }
 
-impl<'a> Summer<'a> {
-    pub fn new(session: &'a Session, plan: &'a TablePlan, source: &'a Condition) -> Result<Self> {
+impl<'a> ChecksumQuery<'a> {
+    pub fn new(
+        source: &'a dyn Source,
+        clickhouse: &'a Connection,
+        plan: &'a TablePlan,
+        rows: &'a Condition,
+    ) -> Result<Self> {
         let (expressions, mut constants) = (Checksum::constants(plan), Vec::new());
         if !expressions.is_empty() {
-            let row = session.clickhouse.row(&format!("SELECT {}", expressions.join(", ")))?;
+            let row = clickhouse.row(&format!("SELECT {}", expressions.join(", ")))?;
             constants =
                 (0..expressions.len()).map(|index| hex::decode(row.text(index))).collect::<Result<_, _>>()?;
         }
-        Ok(Self { session, plan, source, checksum: Checksum::new(plan, &constants) })
+        Ok(Self { source, clickhouse, plan, rows, checksum: Checksum::new(plan, &constants) })
     }
 
     pub fn uncovered(&self) -> Vec<String> {
@@ -110,11 +119,8 @@ impl<'a> Summer<'a> {
     /// The sums of MySQL and of `target`, which reads `table WHERE ...`.
     pub fn compare(&self, reading: &Reading, target: &str, jobs: usize) -> Result<(Sum, Sum)> {
         let range = |range: &Condition| {
-            let (rows, sum) = (self.source.and(range), self.checksum.sum().clickhouse);
-            match self.session.reader.tables_only() {
-                Some(_) => reread::ask(self.session, self.plan, &rows, &format!("count(), {sum}"), ""),
-                None => self.session.reader.select(&self.source_sum(&reading.hint, &rows)),
-            }
+            let (rows, sum) = (self.rows.and(range), self.checksum.sum().clickhouse);
+            self.ask_source(&self.source_sum(&reading.hint, &rows), &rows, &format!("count(), {sum}"), "")
         };
         let (source, target) = parallel::both(
             || Sum::total(parallel::map(&reading.ranges, jobs, range)),
@@ -123,10 +129,28 @@ impl<'a> Summer<'a> {
         Ok((source?, target?))
     }
 
+    /// Where no statement reaches MySQL, ClickHouse reads the `rows` again, casts them as a load would,
+    /// and answers `SELECT columns FROM <them, as the target should hold them> WHERE 1<rest>`.
+    fn ask_source(&self, in_mysql: &Select, rows: &Condition, columns: &str, rest: &str) -> Result<Vec<Row>> {
+        let insert = Insert::new(self.plan, Transport::Mounted, 0, self.source.place().dialect);
+        // Naming takes a second step, since a column is called like one of the load's own values.
+        let (values, names): (Vec<String>, Vec<String>) =
+            (Checksum::as_stored(self.plan).into_iter().enumerate())
+                .map(|(at, (name, value))| {
+                    (format!("{value} AS _clickferry_{at}"), format!("_clickferry_{at} AS {name}"))
+                })
+                .unzip();
+        let answer = self.source.ask(self.plan.source(), in_mysql, &|mount| {
+            self.source.check_mounted(self.plan, rows)?;
+            let stored = insert.select(&values, &insert.mounted(mount, rows), None);
+            Ok(format!("SELECT {columns} FROM (SELECT {} FROM ({stored})) WHERE 1{rest}", names.join(", ")))
+        });
+        answer.map_err(|error| insert.refusal(self.plan, &format!("{error:#}")).map_or(error, Into::into))
+    }
+
     fn target_sum(&self, target: &str) -> Result<Sum> {
         Sum::read(
             &self
-                .session
                 .clickhouse
                 .row(&format!("SELECT count(), {} FROM {target}", self.checksum.sum().clickhouse))?,
             0,
@@ -135,16 +159,10 @@ impl<'a> Summer<'a> {
 
     /// Fails unless the `loaded` rows are the source's. `answers` holds MySQL's sum if it was
     /// taken in the load's snapshot.
-    pub fn require_match(
-        &self,
-        plan: &CopyPlan,
-        answers: &[Vec<Row>],
-        loaded: &str,
-        jobs: usize,
-    ) -> Result<()> {
+    pub fn require_match(&self, plan: &CopyPlan, answers: &[Vec<Row>], loaded: &str) -> Result<()> {
         let staged = format!("{loaded} WHERE 1");
         let (source, target) = match answers {
-            [] => self.compare(&plan.reading, &staged, jobs)?,
+            [] => self.compare(&plan.reading, &staged, plan.job.jobs)?,
             _ => (Sum::total(answers.iter().cloned().map(Ok))?, self.target_sum(&staged)?),
         };
         if source == target {
@@ -155,15 +173,15 @@ impl<'a> Summer<'a> {
             .first()
             .map(|difference| format!(" ({difference})"))
             .unwrap_or_default();
-        Err(problem(
+        Err(Problem::new(
             format!("{}: the checksum of the loaded rows differs from MySQL's{first}", plan.title()),
             "if the table is being written to, add --consistent, which takes both from one snapshot and needs the stream route",
-        ))
+        ).of_kind(ProblemKind::Rows).into())
     }
 
     /// The first rows that differ. Only hashes and a few keys leave the servers.
     pub fn differences(&self, target: &str) -> Result<Vec<Difference>> {
-        let all = Slice { source: self.source.clone(), target: target.into(), within: String::new() };
+        let all = Slice { source: self.rows.clone(), target: target.into(), within: String::new() };
         let (mut found, span) = (Vec::new(), self.key_span(&all)?);
         self.narrow(&all, span, &mut found)?;
         found.truncate(SHOWN);
@@ -171,11 +189,11 @@ impl<'a> Summer<'a> {
     }
 
     /// The number by which rows are put into buckets: an integer key, or else a hash of the key.
-    fn position(&self) -> Twin {
+    fn position(&self) -> BothDialects {
         self.checksum.integer_key.clone().unwrap_or_else(|| self.identity())
     }
 
-    fn identity(&self) -> Twin {
+    fn identity(&self) -> BothDialects {
         if self.checksum.key.is_empty() {
             self.checksum.row_hash()
         } else {
@@ -208,12 +226,9 @@ impl<'a> Summer<'a> {
             format!("FROM {}{}{tail}", self.plan.source().for_reading(), slice.source.mysql()),
         );
         let (columns, rest) = (clickhouse.join(", "), format!("{}{tail}", slice.within));
-        let source = || match self.session.reader.tables_only() {
-            Some(_) => reread::ask(self.session, self.plan, self.source, &columns, &rest),
-            None => self.session.reader.select(&select),
-        };
+        let source = || self.ask_source(&select, self.rows, &columns, &rest);
         let sql = format!("SELECT {columns} FROM {}{rest}", slice.target);
-        let (source, target) = parallel::both(source, || self.session.clickhouse.rows(&sql));
+        let (source, target) = parallel::both(source, || self.clickhouse.rows(&sql));
         Ok((source?, target?))
     }
 
@@ -253,8 +268,11 @@ impl<'a> Summer<'a> {
                 rows if rows <= FEW_ROWS => found.extend(self.compare_rows(&inside)?),
                 _ if width > 1 => self.narrow(&inside, (first, last), found)?,
                 // Many rows share the first column of the key.
-                _ => Summer { checksum: Checksum { integer_key: None, ..self.checksum.clone() }, ..*self }
-                    .narrow_by_hash(&inside, self.checksum.integer_key.is_some(), found)?,
+                _ => ChecksumQuery {
+                    checksum: Checksum { integer_key: None, ..self.checksum.clone() },
+                    ..*self
+                }
+                .narrow_by_hash(&inside, self.checksum.integer_key.is_some(), found)?,
             }
         }
         Ok(())
@@ -271,7 +289,7 @@ impl<'a> Summer<'a> {
     fn compare_rows(&self, slice: &Slice) -> Result<Vec<Difference>> {
         let (fields, key) = (&self.checksum.fields, &self.checksum.key);
         let named: Vec<usize> = if key.is_empty() { (0..fields.len().min(3)).collect() } else { key.clone() };
-        let shown = named.iter().map(|&at| &fields[at].text).map(|text| Twin {
+        let shown = named.iter().map(|&at| &fields[at].text).map(|text| BothDialects {
             mysql: format!("HEX(LEFT(CAST({} AS BINARY), 80))", text.mysql),
             clickhouse: format!("hex(left({}, 80))", text.clickhouse),
         });
@@ -279,7 +297,7 @@ impl<'a> Summer<'a> {
             .into_iter()
             .chain(shown)
             .chain((0..fields.len()).map(|at| self.checksum.hash([at])));
-        let (mysql, clickhouse) = columns.map(|twin| (twin.mysql, twin.clickhouse)).unzip();
+        let (mysql, clickhouse) = columns.map(|both| (both.mysql, both.clickhouse)).unzip();
         let (source, target) = self.ask(slice, mysql, clickhouse, " LIMIT 100000")?;
         let mut rows = BTreeMap::<(Option<i128>, String), [Vec<&Row>; 2]>::new();
         let value = |row: &Row, at: usize| row.get(1 + at).and_then(|text| hex::decode(text).ok());

@@ -3,10 +3,10 @@
 use anyhow::Result;
 
 use crate::console::{number, rows};
-use crate::plan::copy::CopyPlan;
+use crate::plan::loading::Loading;
 use crate::problem::problem;
-use crate::schema::mysql::select::Condition;
-use crate::source::mysql::reader::Reader;
+use crate::schema::mysql::select::{Condition, Select};
+use crate::source::Source;
 
 /// What was seen of one range: MySQL's counts in order, and the rows of each load.
 #[derive(Debug, Default)]
@@ -54,17 +54,26 @@ impl Sightings {
 
 /// For when each range has the rows that MySQL counts in it, and yet they add up to `loaded`, not
 /// to the scope's earlier `count`. Fails if that is because the ranges overlap or leave a gap.
-pub fn check_coverage(reader: &Reader, plan: &CopyPlan, loaded: u64, count: u64) -> Result<()> {
+pub fn check_coverage(source: &dyn Source, plan: &Loading, loaded: u64, count: u64) -> Result<()> {
     let (table, scope, ranges) = (plan.table.source(), &plan.scope.source, &plan.reading.ranges);
     let beyond = ranges.last().and_then(Condition::beyond);
     // Rows with new, higher keys are the usual cause, and cost little to count.
-    let appended = beyond.as_ref().map_or(Ok(0), |beyond| reader.count(table, &scope.and(beyond)))?;
+    let appended = beyond.as_ref().map_or(Ok(0), |beyond| source.count(table, &scope.and(beyond)))?;
     if (loaded..=loaded + appended).contains(&count) {
         return Ok(());
     }
     let parts: Vec<Condition> =
         [Condition::everything()].into_iter().chain(ranges.clone()).chain(beyond).collect();
-    let counts = reader.count_at_once(table, scope, &parts)?;
+    // One statement counts all, so that the counts are of one moment.
+    let count = |part| format!("(SELECT COUNT(*) FROM {}{})", table.for_reading(), scope.and(part).mysql());
+    let mounted: Vec<String> = parts.iter().filter_map(Condition::count_if).collect();
+    let row = source.aggregate(
+        table,
+        &Select::new(parts.iter().map(count), "FROM DUAL"),
+        &mounted.join(", "),
+        scope,
+    )?;
+    let counts: Vec<u64> = (0..parts.len()).map(|at| row.number(at)).collect::<Result<_>>()?;
     let (whole, by_ranges) = (counts[0], counts[1..].iter().sum());
     if whole == by_ranges {
         return Ok(());
@@ -72,7 +81,7 @@ pub fn check_coverage(reader: &Reader, plan: &CopyPlan, loaded: u64, count: u64)
     Err(problem(
         format!(
             "{}: its key ranges hold {} where MySQL counts {} at the same moment",
-            plan.title(),
+            plan.title,
             rows(by_ranges),
             number(whole)
         ),

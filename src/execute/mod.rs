@@ -1,18 +1,158 @@
-//! Doing it: inspect, plan, load into staging, verify, publish, ledger.
+//! Running programs: loading, checking, publishing, and clearing up whatever happens.
 
-pub mod changes;
+pub mod checks;
 pub mod checksum;
+pub mod failure;
 pub mod live;
 pub mod load;
-pub mod login_refusal;
 pub mod origin;
-pub mod pipeline;
 pub mod progress;
 pub mod publishing;
+pub mod recount;
 pub mod recover;
 pub mod repair;
-pub mod reread;
 pub mod resume;
-pub mod target_check;
+pub mod retire;
 pub mod throttle;
 pub mod transfer;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use self::checks::Checks;
+use self::failure::{Changes, Left, RefusedTenants};
+use self::load::{Loader, Piece, Staged, Stager};
+use self::publishing::{Published, Publisher};
+use crate::cancel::{self, Interrupted};
+use crate::parallel;
+use crate::plan::program::{Check, Program, Step};
+use crate::problem::is_lost;
+use crate::publish::{Publication, Way};
+use crate::target::Target;
+use crate::target::ledger::Entry;
+use crate::target::lock::Lock;
+
+/// Finished ranges are worth keeping once a load has run this long; longer after Ctrl-C, by
+/// which the operator has said that the work is not wanted.
+const WORTH_RESUMING: Duration = Duration::from_secs(5);
+const WORTH_RESUMING_INTERRUPTED: Duration = Duration::from_secs(30);
+
+/// Runs the programs of one run, whose scopes it holds the lock on.
+pub struct Executor<'a> {
+    pub loader: Loader<'a>,
+    pub target: &'a Target,
+    pub lock: Lock,
+    pub changes: Changes,
+}
+
+/// What a program has done.
+pub struct Executed {
+    pub staged: Staged,
+    /// With `--checksum`: the columns that it could not cover.
+    pub checksummed: Option<Vec<String>>,
+    pub published: Option<Published>,
+}
+
+/// What the command behind a program adds to it.
+pub trait Hooks: Sync {
+    /// Looks at the loaded rows, before any check.
+    fn accept(&self, _staged: &Staged) -> Result<()> {
+        Ok(())
+    }
+
+    /// The ledger's rows that say that the target is about to change.
+    fn announcement(&self, _staged: &Staged, _way: Way) -> Vec<Entry> {
+        Vec::new()
+    }
+
+    /// Those that say that it has.
+    fn record(&self, _executed: &Executed) -> Vec<Entry> {
+        Vec::new()
+    }
+}
+
+impl Executor<'_> {
+    /// An error carries a [`Left`], unless the old rows are all that it leaves.
+    pub fn run(&self, program: &Program, command: &dyn Hooks) -> Result<Executed> {
+        let (started, mut stager, mut turn) = (Instant::now(), None, None);
+        let result = self.steps(program, command, &mut stager, &mut turn);
+        let clear = |keep_finished, keep_staging| {
+            cancel::shielded(|| {
+                stager.as_ref().map_or(Ok(()), |stager: &Stager| stager.clear(keep_finished, keep_staging))
+            })
+        };
+        let error = match result {
+            Ok(executed) => {
+                let record = || cancel::shielded(|| self.target.ledger.write(&command.record(&executed)));
+                let (cleared, (recorded, ())) =
+                    parallel::both(|| clear(false, false), || parallel::both(record, || drop(turn)));
+                let state = if executed.published.is_some() { Left::NewRows } else { Left::OldRows };
+                return recorded.and(cleared).map(|()| executed).map_err(|error| state.after(error));
+            }
+            Err(error) => error,
+        };
+        let worth = if error.is::<Interrupted>() { WORTH_RESUMING_INTERRUPTED } else { WORTH_RESUMING };
+        let ranges = stager
+            .as_ref()
+            .and_then(Stager::unfinished_load)
+            .filter(|_| is_lost(&error) || started.elapsed() > worth);
+        // The other tenants are loaded again at once, as another scope.
+        let ranges = ranges.filter(|_| !error.is::<RefusedTenants>());
+        let is_in_doubt = Left::of(&error) != Left::OldRows;
+        // With ClickHouse gone, the next run clears up.
+        if cancel::shielded(|| self.target.is_reachable()) {
+            clear(ranges.is_some(), is_in_doubt).ok();
+        }
+        Err(match ranges {
+            Some((finished, all)) => Left::Ranges { finished, all }.after(error),
+            None => error,
+        })
+    }
+
+    fn steps<'p>(
+        &'p self,
+        program: &'p Program,
+        command: &dyn Hooks,
+        stager: &mut Option<Stager<'p>>,
+        turn: &mut Option<Lock>,
+    ) -> Result<Executed> {
+        let (plan, target) = (&program.plan, self.target);
+        let mut done = Executed { staged: Staged::default(), checksummed: None, published: None };
+        let checks = Checks::new(self.loader.source, target, program)?;
+        for step in &program.steps {
+            cancel::check()?;
+            match step {
+                Step::Load(loading) => {
+                    let stager = stager.insert(self.loader.stager(loading)?);
+                    let filled = stager.fill(checks.in_snapshot());
+                    done.staged = filled.map_err(|error| checks.explain(error, stager))?;
+                    command.accept(&done.staged)?;
+                }
+                // The rerun of a first load that fired the views has nothing to do if MySQL is unchanged.
+                Step::Check(Check::Views) => return checks.run(Check::Views, &done.staged).map(|()| done),
+                Step::Check(check) => checks.run(*check, &done.staged)?,
+                Step::TakeTurn => *turn = Some(Lock::turn(target, &plan.table.target.name)?),
+                Step::Publish(publication) => {
+                    self.lock.confirm(&publication.target.name, &plan.scope.values())?;
+                    let Piece { rows, partitions, .. } = done.staged.staging.clone();
+                    let announce = |way| target.ledger.write(&command.announcement(&done.staged, way));
+                    let publication = Publication { rows, partitions, ..(**publication).clone() };
+                    done.published =
+                        Some(Publisher::new(target, &self.changes, publication, &announce)?.publish()?);
+                }
+            }
+        }
+        Ok(Executed { checksummed: checks.uncovered(), ..done })
+    }
+
+    /// Works through the tables side by side, showing progress.
+    pub fn each<I: Sync, T: Send>(&self, tables: &[I], work: impl Fn(&I) -> Vec<T> + Sync) -> Vec<T> {
+        let all = || parallel::map(tables, self.loader.jobs, work);
+        let finished = self.loader.progress.shown(&self.target.clickhouse, &self.target.run, all);
+        if cancel::signalled() {
+            self.loader.source.stop_reads(&self.target.run);
+        }
+        finished.into_iter().flatten().collect()
+    }
+}

@@ -2,13 +2,14 @@
 
 use anyhow::Result;
 
-use crate::commands::connect::Session;
+use super::failure::RefusedTenants;
 use crate::plan::columns::ColumnPlan;
 use crate::plan::copy::CopyPlan;
 use crate::plan::hazards::{self, Origin, Overlap};
 use crate::plan::table::TablePlan;
 use crate::plan::work_tables::fingerprint;
 use crate::schema::clickhouse::quote;
+use crate::source::SourcePlace;
 use crate::target::connection::Connection;
 use crate::target::ledger::Entry;
 
@@ -16,16 +17,15 @@ use crate::target::ledger::Entry;
 const SAMPLE: u64 = 1_000_000;
 
 /// The sources of those of `copies` that did not read what this run reads.
-pub fn others(session: &Session, plan: &TablePlan, copies: &[&Entry]) -> Vec<Origin> {
-    let (source, server) = (plan.source(), &session.reader.server);
+pub fn others(place: &SourcePlace, plan: &TablePlan, copies: &[&Entry]) -> Vec<Origin> {
+    let source = plan.source();
     let is_ours = |entry: &Entry| {
         let same_server = match entry.saved().filter(|saved| !saved.server.is_empty()) {
-            Some(saved) => saved.server == fingerprint(&server.identity),
-            None => entry.source_server == server.name,
+            Some(saved) => saved.server == fingerprint(&place.identity),
+            None => entry.source_server == place.server,
         };
-        // An Iceberg table is known by its location, and each snapshot stands as a server.
         entry.source_database == source.database
-            && (source.is_iceberg || (same_server && entry.source_table == source.name))
+            && (place.is_snapshot || (same_server && entry.source_table == source.name))
     };
     let mut origins: Vec<Origin> = Vec::new();
     for entry in copies.iter().filter(|entry| entry.rows > 0 && !is_ours(entry)) {
@@ -49,13 +49,14 @@ pub fn others(session: &Session, plan: &TablePlan, copies: &[&Entry]) -> Vec<Ori
 /// Fails if the `loaded` rows, a table expression, would replace rows that other data has filled.
 pub fn check(clickhouse: &Connection, plan: &CopyPlan, loaded: &str) -> Result<()> {
     let table = &plan.table;
-    let Some(old) = table.inspected.existing.as_ref().filter(|_| plan.facts.old_rows > 0) else {
+    let Some(old) = &table.inspected.existing else {
         return Ok(());
     };
     let is_comparable = |column: &&ColumnPlan| {
-        let (name, earlier) = (&column.target.name, &plan.facts.earlier_rules);
+        let (name, mut earlier) =
+            (&column.target.name, plan.shares.iter().flat_map(|share| &share.facts.earlier_rules));
         old.column(name).is_some_and(|stored| stored.is_stored())
-            && earlier.iter().all(|rules| rules.fills(name) || rules.copied.is_empty())
+            && earlier.all(|rules| rules.fills(name) || rules.copied.is_empty())
     };
     let hash = |columns: &[&ColumnPlan]| {
         let names: Vec<String> = columns.iter().map(|column| quote::name(&column.target.name)).collect();
@@ -66,20 +67,30 @@ pub fn check(clickhouse: &Connection, plan: &CopyPlan, loaded: &str) -> Result<(
         table.source().key_columns().into_iter().map(|column| table.carrying(column).filter(is_comparable));
     let key = key.collect::<Option<Vec<_>>>().filter(|key| !key.is_empty());
     let (row, key) = (hash(&all), hash(key.as_ref().unwrap_or(&all)));
-    let sampled = format!("{key} % {} = 0", plan.facts.old_rows.div_ceil(SAMPLE));
+    let sampled = format!("{key} % {} = 0", plan.old_rows().div_ceil(SAMPLE));
     let among_new =
         |hash: &str| format!("countIf({hash} GLOBAL IN (SELECT {hash} FROM {loaded} WHERE {sampled}))");
-    for origin in &plan.facts.origins {
-        let rows =
-            old.live(&format!("{} AND ({}) AND {sampled}", plan.scope.target, origin.scopes.join(" OR ")));
-        let counts = clickhouse.row(&format!(
-            "SELECT count(), {}, {} FROM {rows}",
-            among_new(&key),
-            among_new(&row)
-        ))?;
-        let overlap =
-            Overlap { old: counts.number(0)?, same_key: counts.number(1)?, unchanged: counts.number(2)? };
-        hazards::other_data(table, origin, overlap)?;
+    let overlaps = |scopes: &[String]| -> Result<Vec<Overlap>> {
+        let rows = old.live(&format!("{} AND ({}) AND {sampled}", plan.scope.target, scopes.join(" OR ")));
+        let rows = clickhouse.rows(
+            &plan.scope.per_tenant(&format!("count(), {}, {}", among_new(&key), among_new(&row)), &rows),
+        )?;
+        let (old, same_key, unchanged) =
+            (plan.scope.counts(&rows, 1)?, plan.scope.counts(&rows, 2)?, plan.scope.counts(&rows, 3)?);
+        Ok((0..old.len())
+            .map(|at| Overlap { old: old[at], same_key: same_key[at], unchanged: unchanged[at] })
+            .collect())
+    };
+    // All of a tenant's rows are from one origin, so one look serves all tenants.
+    let of_tenants = plan.scope.tenant().map(|_| overlaps(&["1".into()])).transpose()?;
+    let mut verdicts = Vec::new();
+    for (at, share) in plan.shares.iter().enumerate() {
+        for origin in &share.facts.origins {
+            let overlap = of_tenants
+                .as_ref()
+                .map_or_else(|| Ok::<_, anyhow::Error>(overlaps(&origin.scopes)?[0]), |all| Ok(all[at]))?;
+            verdicts.push((share, hazards::other_data(table, origin, overlap)));
+        }
     }
-    Ok(())
+    RefusedTenants::among(verdicts)
 }

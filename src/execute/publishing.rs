@@ -1,229 +1,361 @@
-//! Running a publish step until the target provably holds staging's rows.
+//! Running the tasks of a publication, and trying again until the target provably holds staging's rows.
 //!
 //! A statement whose answer was lost may still run, or arrive late. Every statement that changes
-//! the target therefore names staging, and after any doubt staging is renamed.
+//! the target therefore names a working table, and after any doubt that table is renamed.
 
-use std::time::Duration;
+use std::fmt;
 
 use anyhow::Result;
 
-use super::target_check::{holds_staged_rows, miscount};
-use crate::console::{self, number, rows};
-use crate::plan::work_tables::{STAGING, Stem, drop_tables};
-use crate::problem::{Lost, problem, server_code};
-use crate::publish::{Publication, Step};
-use crate::schema::clickhouse::quote;
+use super::checks::schema_changed;
+use super::failure::{Changes, Left};
+use super::{recount, recover, retire};
+use crate::plan::work_tables::{BASE, STAGING, drop_tables};
+use crate::problem::{ProblemKind, is_lost, kind_of, server_code};
+use crate::publish::handover::{Handover, OLD};
+use crate::publish::{Action, Attempt, Publication, Way};
 use crate::schema::clickhouse::table::TableName;
-use crate::target::connection::{Connection, QUERY_ID_IN_USE, Request};
-use crate::target::mutations::{self, await_delete, hastened};
+use crate::target::connection::ACCESS_DENIED;
 use crate::target::shards::ShardLinks;
-use crate::{cancel, retry};
+use crate::target::state::{self, Footprint, TargetState};
+use crate::target::{Target, mutations};
+use crate::{cancel, console, parallel, retry};
 
-pub const TRIES: usize = 3;
-pub const STOP_OTHER_WRITERS: &str = "stop whatever else writes or deletes these rows, or hides them from this user, and run the same command again";
+/// How often a publish that has gone wrong halfway is begun.
+const TRIES: usize = 3;
 
-/// One id for every run's publishing of a scope. The server runs no two statements under one id,
-/// so a retry, a repair and a dead run's last statement never overlap. A statement that queues a
-/// delete has its table's id instead.
-fn query_id(stem: &Stem) -> String {
-    format!("clickferry-{}", stem.label("publish"))
+#[derive(Debug, Clone)]
+pub struct Published {
+    pub way: Way,
+    /// Why it was in place, where a swap would have been better.
+    pub in_place_because: Option<String>,
+    /// Of the table that is the target now.
+    pub uuid: String,
 }
 
-/// Sends a statement once, under the scope's one id.
-pub fn send(request: Request, stem: &Stem) -> Result<()> {
-    let token = format!("clickferry-{:032x}", fastrand::u128(..));
-    match request.id(query_id(stem)).setting("insert_deduplication_token", token).rows() {
-        Err(error) if server_code(&error) == Some(QUERY_ID_IN_USE) => {
-            Err(Lost("an earlier statement is still publishing these rows".into()).into())
-        }
-        other => other.map(drop),
+/// Ends a try after which another is to be made, in a different way.
+#[derive(Debug)]
+enum Fallback {
+    InPlace(String),
+    WithoutMask,
+}
+
+impl fmt::Display for Fallback {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("this way to publish is closed")
     }
 }
 
-/// Waits until the server has finished whatever was last sent to publish this scope.
-pub fn await_quiet(clickhouse: &Connection, stem: &Stem, target: &TableName) -> Result<()> {
-    await_statement(clickhouse, stem)?;
-    await_delete(clickhouse, stem, target)
-}
-
-fn await_statement(clickhouse: &Connection, stem: &Stem) -> Result<()> {
-    let ids = quote::list([query_id(stem), mutations::query_id(stem)]);
-    let running = format!("{} WHERE query_id IN ({ids})", clickhouse.processes());
-    while clickhouse.count(&running)? > 0 {
-        cancel::sleep(Duration::from_millis(50))?;
-    }
-    Ok(())
-}
+impl std::error::Error for Fallback {}
 
 pub struct Publisher<'a> {
-    clickhouse: &'a Connection,
-    shards: &'a ShardLinks,
-    planned: Publication<'a>,
-    /// Staging's uuid, by which a swap that may have happened is recognised.
-    staging_uuid: &'a str,
-    /// What the scope held before.
-    old_rows: u64,
-    /// Staging's name by now.
-    staging: TableName,
-    /// Whether a statement was sent under that name.
-    in_doubt: bool,
-    /// Whether no old row is left, so that any row in the scope is staging's.
-    deleted: bool,
-    applied: bool,
+    target: &'a Target,
+    changes: &'a Changes,
+    shards: ShardLinks,
+    announce: &'a dyn Fn(Way) -> Result<()>,
+    /// Staging's first name, under which it is the caller's to drop.
+    first_staging: TableName,
+    /// The last try, or the coming one.
+    pub attempt: Attempt,
+    /// The exchange that the last try has prepared, until its tables are gone.
+    handover: Option<Handover>,
+    /// Whether a change was sent since the last fence, and how many were in all.
+    is_in_doubt: bool,
+    changes_sent: usize,
+    left: Left,
+}
+
+/// The try that a publication would make if it began now.
+pub fn first_attempt(target: &Target, publication: Publication) -> Attempt {
+    Attempt {
+        publication,
+        state: TargetState::default(),
+        server: target.clickhouse.server.clone(),
+        number: 0,
+        swap_failed: None,
+        may_mask: true,
+        is_deleted: false,
+        has_shard_urls: !target.shards.is_empty(),
+    }
 }
 
 impl<'a> Publisher<'a> {
     pub fn new(
-        clickhouse: &'a Connection,
-        shards: &'a ShardLinks,
-        planned: Publication<'a>,
-        staging_uuid: &'a str,
-        old_rows: u64,
-    ) -> Self {
-        let (staging, in_doubt, deleted, applied) = (planned.staging.clone(), false, false, false);
-        Self { clickhouse, shards, planned, staging_uuid, old_rows, staging, in_doubt, deleted, applied }
+        target: &'a Target,
+        changes: &'a Changes,
+        publication: Publication,
+        announce: &'a dyn Fn(Way) -> Result<()>,
+    ) -> Result<Self> {
+        Ok(Self {
+            shards: ShardLinks::open(target, &publication.target, &publication.scope)?,
+            first_staging: publication.staging.clone(),
+            attempt: first_attempt(target, publication),
+            target,
+            changes,
+            announce,
+            handover: None,
+            is_in_doubt: false,
+            changes_sent: 0,
+            left: Left::OldRows,
+        })
     }
 
-    /// Takes a dead run's staging over, after which none of its statements can act any more.
-    pub fn take_over(&mut self) -> Result<()> {
-        self.deleted = self.old_rows == 0;
-        self.fence()
+    pub fn publish(mut self) -> Result<Published> {
+        let result = self.prepare_target().and_then(|()| self.try_until_done());
+        let is_known = matches!(self.left, Left::OldRows | Left::NewRows);
+        let cleared = if is_known && !result.as_ref().is_err_and(is_lost) { self.clear() } else { Ok(()) };
+        result.and(cleared).map_err(|error| self.left.after(error))?;
+        let ((way, in_place_because), state) = (self.attempt.way(), self.attempt.state);
+        Ok(Published {
+            way,
+            in_place_because,
+            uuid: if way.replaces_table() { state.staging_uuid } else { state.target_uuid },
+        })
     }
 
-    pub fn publish(&mut self) -> Result<()> {
-        // Another round would undo a swap, or send the views every row once more.
-        let Publication { step, target, .. } = self.planned;
-        let repeatable = !step.swaps() && (step != Step::DeleteInsert || target.views.is_empty());
-        let mut tries = if repeatable { TRIES } else { 1 };
+    /// Drops staging if it was renamed.
+    pub fn clear(&self) -> Result<()> {
+        let staging =
+            Some(&self.attempt.publication.staging).filter(|staging| **staging != self.first_staging);
+        staging.map_or(Ok(()), |staging| {
+            cancel::shielded(|| self.target.clickhouse.execute(&drop_tables([staging])))
+        })
+    }
+
+    fn prepare_target(&mut self) -> Result<()> {
+        let Publication { preparation, target, recreates, .. } = &mut self.attempt.publication;
+        for sql in std::mem::take(preparation) {
+            self.target.clickhouse.execute(&sql)?;
+            self.changes.note(
+                &target.name,
+                &[],
+                if *recreates { "created the table" } else { "added the new columns" },
+            );
+        }
+        Ok(())
+    }
+
+    fn try_until_done(&mut self) -> Result<()> {
+        let mut tries = TRIES;
         loop {
-            tries -= 1;
-            let (error, half_done) = match self.apply_and_count() {
-                Ok(None) => return Ok(()),
-                Ok(Some(mismatch)) => (mismatch, true),
-                Err(error) => {
-                    let half_done = server_code(&error).is_some() && !self.left_untouched();
-                    (error, half_done)
-                }
+            let error = match retry::when_lost(|| self.guarded(Self::try_once)) {
+                Err(error) if !is_lost(&error) && matches!(self.left, Left::OldRows | Left::Doubt) => error,
+                ended => return ended,
             };
-            if tries == 0 || !half_done {
-                return Err(error);
+            if cancel::shielded(|| self.settle())? {
+                return Ok(());
             }
-            console::note(&format!("{error:#}; publishing again"));
+            let (way, is_rejected) = (self.attempt.way().0, server_code(&error).is_some());
+            // A rejected ALTER can have queued its delete all the same. The new rows may be as many
+            // as the old, so a count is evidence only after the first change.
+            if is_rejected
+                && self.left == Left::Doubt
+                && self.changes_sent == 1
+                && self.count()? == self.attempt.state.old_rows
+            {
+                self.left = Left::OldRows;
+            }
+            // Another try would send the views every row once more.
+            let is_repeatable = way != Way::DeleteInsert || self.attempt.publication.target.views.is_empty();
+            let is_half_done =
+                self.left == Left::Doubt && (is_rejected || kind_of(&error) == Some(ProblemKind::Miscount));
+            match error.downcast_ref() {
+                Some(Fallback::InPlace(why)) => self.attempt.swap_failed = Some(why.clone()),
+                Some(Fallback::WithoutMask) => self.attempt.may_mask = false,
+                None if is_rejected && way == Way::Swap => {
+                    self.attempt.swap_failed = Some(format!("the swap failed ({error:#})"))
+                }
+                None if is_half_done && is_repeatable && tries > 1 => {
+                    tries -= 1;
+                    console::note(&format!("{error:#}; publishing again"));
+                }
+                None => return Err(error),
+            }
         }
     }
 
-    /// After the server has rejected a statement: whether the scope is sure to be as it was.
-    /// A rejected ALTER can have queued its delete all the same.
-    pub fn left_untouched(&self) -> bool {
-        let Publication { step, target, stem, scope, .. } = self.planned;
-        let untouched = || -> Result<bool> {
-            if step.swaps() {
-                return Ok(!self.is_swapped()?);
-            }
-            // The new rows may be as many as the old, so a count is evidence only on a first try.
-            if self.staging != *self.planned.staging || (self.deleted && self.old_rows > 0) {
-                return Ok(false);
-            }
-            await_quiet(self.clickhouse, stem, &target.name)?;
-            Ok(self.clickhouse.count(&target.live(scope))? == self.old_rows)
-        };
-        !self.applied && untouched().unwrap_or(false)
+    /// Once the target may have changed, a signal no longer stops the work.
+    fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if self.left == Left::OldRows {
+            cancel::check().and_then(|()| work(self))
+        } else {
+            cancel::shielded(|| work(self))
+        }
     }
 
-    /// Drops staging if it was renamed. Under its first name it is the caller's to drop.
-    pub fn clear(&self) -> Result<()> {
-        if self.staging == *self.planned.staging {
+    fn try_once(&mut self) -> Result<()> {
+        if self.settle()? {
             return Ok(());
         }
-        self.clickhouse.execute(&drop_tables([&self.staging]))
+        self.observe()?;
+        self.handover = self.attempt.handover();
+        self.attempt
+            .tasks()
+            .into_iter()
+            .try_for_each(|task| self.guarded(|publisher| publisher.run(task.action)))?;
+        (self.left, self.handover) = (Left::NewRows, None);
+        Ok(())
     }
 
-    pub fn publication(&self) -> Publication<'_> {
-        Publication { staging: &self.staging, ..self.planned }
-    }
-
-    fn fence(&mut self) -> Result<()> {
-        let Publication { stem, target, .. } = self.planned;
-        let renamed = stem.name(&self.staging.database, &format!("{STAGING}{:08x}", fastrand::u32(..)));
-        let rename = format!("RENAME TABLE IF EXISTS {} TO {}", self.staging.sql(), renamed.sql());
-        for server in self.shards.0.iter().chain([self.clickhouse]) {
-            await_statement(server, stem)?;
+    fn observe(&mut self) -> Result<()> {
+        let (clickhouse, publication) = (&self.target.clickhouse, &self.attempt.publication);
+        let (name, mut state) = (&publication.target.name, TargetState::observe(clickhouse, publication)?);
+        let deletes = publication.way == Way::Swap && !state.affected.is_empty();
+        let is_mutating =
+            deletes && state.footprint.as_ref().is_none_or(|footprint| footprint.unfinished > 0);
+        if state.has_leftovers {
+            recover::handovers(self.target, self.changes, name)?;
         }
-        retry::when_lost(|| self.send(&rename))?;
-        (self.staging, self.in_doubt) = (renamed, false);
-        // A delete has another id than the rename, so it may have passed its guard just before.
-        await_quiet(self.clickhouse, stem, &target.name)
+        if is_mutating {
+            mutations::await_foreign_mutations(clickhouse, name)?;
+            mutations::await_own_mutations(clickhouse, name)?;
+        }
+        if state.has_leftovers || (is_mutating && state.footprint.is_some()) {
+            state = TargetState::observe(clickhouse, publication)?;
+        }
+        if deletes {
+            state::check_room(clickhouse, name, &state)?;
+        }
+        self.attempt.state = state;
+        Ok(())
     }
 
-    /// Gives what is wrong with the scope's rows afterwards, if they are not staging's.
-    fn apply_and_count(&mut self) -> Result<Option<anyhow::Error>> {
-        retry::when_lost(|| {
-            let again = self.in_doubt;
-            if again {
-                // It has had its own retries, so its error goes round this loop.
-                if let Err(error) = self.fence() {
-                    return Ok(Err(error));
+    /// Makes sure that nothing of the last try can act any more. True if it has turned out to have published.
+    fn settle(&mut self) -> Result<bool> {
+        let Some(handover) = self.handover.clone() else {
+            return if self.is_in_doubt { self.fence().map(|()| false) } else { Ok(false) };
+        };
+        let (clickhouse, replaces_table) =
+            (&self.target.clickhouse, self.attempt.publication.way.replaces_table());
+        let mut shadow = handover.shadow();
+        if self.is_in_doubt {
+            shadow = handover.table(OLD);
+            if retire::fence(clickhouse, &handover)? {
+                self.left = Left::OldTable;
+                retire::retire(clickhouse, &handover, &shadow)?;
+                self.left = Left::NewRows;
+                return Ok(true);
+            }
+            self.changes_sent -= 1;
+            self.left = if self.changes_sent == 0 { Left::OldRows } else { Left::Doubt };
+        }
+        if replaces_table {
+            self.attempt.publication.staging = shadow.clone();
+        }
+        self.is_in_doubt = false;
+        clickhouse.execute(&handover.drop((!replaces_table).then_some(shadow), &clickhouse.server))?;
+        (self.handover, self.attempt.number) = (None, self.attempt.number + 1);
+        Ok(false)
+    }
+
+    /// Renames staging, after which no statement that was sent so far can act.
+    pub fn fence(&mut self) -> Result<()> {
+        let (clickhouse, Publication { prefix, target, staging, .. }) =
+            (&self.target.clickhouse, &mut self.attempt.publication);
+        let renamed = prefix.name(&format!("{STAGING}{:08x}", fastrand::u32(..)));
+        let rename = format!("RENAME TABLE IF EXISTS {} TO {}", staging.sql(), renamed.sql());
+        self.shards.0.iter().try_for_each(|shard| mutations::await_statement(shard, prefix))?;
+        retry::when_lost(|| mutations::send(prefix, || clickhouse.request(&rename)))?;
+        (*staging, self.is_in_doubt) = (renamed, false);
+        mutations::await_delete(clickhouse, prefix, &target.name)
+    }
+
+    fn count(&self) -> Result<u64> {
+        let Publication { target, scope, .. } = &self.attempt.publication;
+        self.target.clickhouse.count(&format!("{} WHERE {scope}", target.name.sql()))
+    }
+
+    fn run(&mut self, action: Action) -> Result<()> {
+        if matches!(action, Action::Change(_) | Action::DeleteEverywhere) {
+            (self.left, self.is_in_doubt, self.changes_sent) = (Left::Doubt, true, self.changes_sent + 1);
+        }
+        // That way's only such change is its insert, by which time no old row is left.
+        self.attempt.is_deleted |=
+            matches!(action, Action::Change(_)) && self.attempt.publication.way == Way::DeleteInsert;
+        let (clickhouse, attempt) = (&self.target.clickhouse, &self.attempt);
+        let Publication { target, prefix, .. } = &attempt.publication;
+        let unless_denied = |sent: Result<()>| match sent {
+            Err(error) if server_code(&error) == Some(ACCESS_DENIED) && attempt.may_mask => {
+                Err(Fallback::WithoutMask.into())
+            }
+            other => other,
+        };
+        let written = || Err(Fallback::InPlace("someone else is writing to the table".into()).into());
+        match action {
+            Action::Prepare(lists) => {
+                parallel::map(&lists, lists.len(), |list| clickhouse.send_each(list)).into_iter().collect()
+            }
+            Action::Edit(table, sql) => unless_denied(clickhouse.send_each(&[sql]))
+                .and_then(|()| mutations::await_edit(clickhouse, &table, attempt.state.affected.len())),
+            Action::Verify(sql) => {
+                if clickhouse.row(&sql)?.get(0) == Some("1") {
+                    Ok(())
+                } else {
+                    written()
                 }
             }
-            self.in_doubt = true;
-            self.apply(again).map(Ok)
-        })??;
-        self.applied = true;
-        if self.planned.deletes_in_background() {
-            let Publication { stem, target, .. } = self.planned;
-            hastened(self.clickhouse, target, || await_delete(self.clickhouse, stem, &target.name))?;
-        }
-        let (target, expected) = (&self.planned.target.name, number(self.planned.rows));
-        let mismatch = match miscount(self.clickhouse, &self.publication())? {
-            Some(found) => format!("has {} in the scope, not {expected}", rows(found)),
-            None if self.may_hide_old_rows()? => "may have merged the new rows with the old".into(),
-            None => return Ok(None),
-        };
-        Ok(Some(problem(format!("after publishing, {target} {mismatch}"), STOP_OTHER_WRITERS)))
-    }
-
-    /// Where the engine folds rows, old ones that a lost delete has left may not show in a count.
-    fn may_hide_old_rows(&self) -> Result<bool> {
-        let Publication { step, target, .. } = self.planned;
-        Ok(step == Step::DeleteAttach
-            && target.engine.folds()
-            && self.old_rows > 0
-            && mutations::may_be_lost(self.clickhouse, &target.name, &self.staging)?
-            && !holds_staged_rows(self.clickhouse, &self.publication())?)
-    }
-
-    fn apply(&mut self, again: bool) -> Result<()> {
-        let publication = self.publication();
-        match (publication.step, publication.replace_partition()) {
-            (Step::Rename | Step::Exchange, _) if again && self.is_swapped()? => Ok(()),
-            (Step::Rename | Step::Exchange, _) => self.send(&publication.swap()),
-            (Step::ReplacePartition, Some(replace)) => self.send(&replace),
-            (Step::ReplacePartition | Step::DeleteAttach, _) => {
-                let sql = publication.delete_and_attach(&self.clickhouse.server);
-                mutations::queue(publication.stem, || self.clickhouse.request(&sql))
+            Action::AwaitMerges => state::await_merges(clickhouse, &target.name),
+            Action::Probe(sql) => {
+                unless_denied(cancel::shielded(|| mutations::send(prefix, || clickhouse.request(&sql))))?;
+                mutations::await_probe(clickhouse, prefix, &target.name)
             }
-            // The views have the rows that arrived, and must not get them twice.
-            (Step::DeleteInsert, _) if self.deleted && !publication.target.views.is_empty() => {
-                self.send(&publication.insert_missing())
+            Action::Announce => cancel::shielded(|| (self.announce)(attempt.way().0)),
+            Action::ConfirmUnwritten => {
+                match Footprint::take(clickhouse, &target.name)?.zip(attempt.state.footprint.as_ref()) {
+                    Some((now, before)) if now == *before => Ok(()),
+                    Some((now, before)) if now.definition != before.definition => {
+                        Err(schema_changed(&target.name, "ClickHouse"))
+                    }
+                    _ => written(),
+                }
             }
-            (Step::DeleteInsert, _) => {
-                self.shards.delete(self.clickhouse, &publication)?;
-                self.deleted = true;
-                self.send(&self.publication().insert())
+            Action::Change(sql) => cancel::shielded(|| mutations::send(prefix, || clickhouse.request(&sql))),
+            Action::AwaitDelete => {
+                let awaited = mutations::await_delete(clickhouse, prefix, &target.name);
+                self.left = if awaited.as_ref().is_err_and(|error| !is_lost(error)) {
+                    Left::BothForNow
+                } else {
+                    Left::Doubt
+                };
+                awaited
             }
+            Action::DeleteEverywhere => {
+                cancel::shielded(|| self.shards.delete(clickhouse, &attempt.publication))?;
+                self.attempt.is_deleted = true;
+                Ok(())
+            }
+            Action::Count => {
+                // What follows a count is no longer a first change, whatever the server says.
+                self.changes_sent += 1;
+                recount::check(clickhouse, &self.attempt, self.count()?)
+            }
+            Action::Tidy(sql) => {
+                if let Err(error) = mutations::send(prefix, || clickhouse.request(&sql)) {
+                    console::note(&format!("{} still stores its masked rows: {error:#}", target.name));
+                }
+                Ok(())
+            }
+            Action::Retire => self.retire(),
         }
     }
 
-    fn is_swapped(&self) -> Result<bool> {
-        let target = &self.planned.target.name;
-        let (database, table, uuid) =
-            (quote::text(&target.database), quote::text(&target.table), quote::text(self.staging_uuid));
-        Ok(self.clickhouse.count(&format!(
-            "system.tables WHERE database = {database} AND name = {table} AND toString(uuid) = {uuid}"
-        ))? == 1)
-    }
-
-    fn send(&self, sql: &str) -> Result<()> {
-        send(self.clickhouse.request(sql), self.planned.stem)
+    fn retire(&mut self) -> Result<()> {
+        let (clickhouse, Attempt { publication, state, .. }) = (&self.target.clickhouse, &self.attempt);
+        let Some(handover) = &self.handover else { return Ok(()) };
+        self.left = Left::OldTable;
+        match retire::retire(clickhouse, handover, &handover.shadow()) {
+            Err(error) if kind_of(&error) == Some(ProblemKind::Altered) => {
+                let spared = match publication.way.replaces_table() {
+                    true => 0,
+                    false => clickhouse.count(&handover.table(BASE).sql())?.saturating_sub(state.old_rows),
+                };
+                if !retire::undo(clickhouse, handover, spared + publication.rows)? {
+                    return Err(error);
+                }
+                (self.left, self.handover, self.is_in_doubt) = (Left::OldRows, None, false);
+                Err(schema_changed(&publication.target.name, "ClickHouse"))
+            }
+            retired => retired.map(drop),
+        }
     }
 }

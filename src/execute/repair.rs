@@ -5,20 +5,18 @@
 
 use anyhow::Result;
 
-use super::changes::Changes;
-use super::publishing::{self, Publisher};
+use super::failure::{Changes, cause_of};
+use super::publishing::Publisher;
 use super::recover::Leftover;
-use crate::commands::connect::Session;
-use crate::commands::planning::inspect;
-use crate::plan::ttl;
-use crate::plan::work_tables::STAGING;
+use crate::cancel::{self, Interrupted};
+use crate::console;
+use crate::plan::work_tables::{STAGING, drop_tables};
 use crate::problem::is_lost;
-use crate::publish::{Publication, Step};
-use crate::schema::clickhouse::quote;
+use crate::publish::{Publication, Way, delete_insert};
 use crate::target::connection::Connection;
-use crate::target::ledger::{Entry, Ledger};
-use crate::target::shards::ShardLinks;
-use crate::{cancel, console};
+use crate::target::ledger::Entry;
+use crate::target::state::{naming, uuid_of};
+use crate::target::{Target, mutations};
 
 enum Damage {
     /// The scope has its old rows, or all of the new ones.
@@ -29,78 +27,79 @@ enum Damage {
     Mixed,
 }
 
-pub fn repair(
-    session: &Session,
-    ledger: &Ledger,
-    entry: &Entry,
-    staging: &Leftover,
-    changes: &Changes,
-) -> Result<()> {
-    let (clickhouse, name) = (&session.clickhouse, entry.target());
-    let catalog = inspect::read_targets(session, std::slice::from_ref(&name))?;
-    let (Some(step), Some(target)) = (entry.step.filter(|step| !step.swaps()), catalog.table(&name)) else {
-        return publishing::await_quiet(clickhouse, &staging.stem, &name);
+/// `entries` are the dead run's rows in the ledger, one for each share.
+pub fn repair(run: &Target, changes: &Changes, entries: &[Entry], staging: &Leftover) -> Result<()> {
+    let (clickhouse, name, dead) = (&run.clickhouse, entries[0].target(), &staging.prefix.run);
+    let catalog = run.catalog(std::slice::from_ref(&name))?;
+    let way = entries[0].step.filter(|way| way.can_be_half_done());
+    let (Some(way), Some(target)) = (
+        way.filter(|_| uuid_of(clickhouse, &staging.name).is_ok_and(|uuid| !uuid.is_empty())),
+        catalog.table(&name),
+    ) else {
+        mutations::await_statement(clickhouse, &staging.prefix)?;
+        return mutations::await_delete(clickhouse, &staging.prefix, &name);
     };
     let census = clickhouse.row(&format!(
         "SELECT count(), toJSONString(groupUniqArray(_partition_id)) FROM {}",
         staging.name.sql()
     ))?;
-    let partitions: Vec<String> = serde_json::from_str(&census.text(1))?;
+    let scope =
+        format!("({})", entries.iter().map(|entry| entry.scope.as_str()).collect::<Vec<_>>().join(" OR "));
+    let way = if matches!(way, Way::Attach | Way::InPlace) { Way::Swap } else { way };
     let publication = Publication {
-        step,
-        target,
-        stem: &staging.stem,
-        staging: &staging.name,
-        scope: &entry.scope,
-        rows: entry.rows,
-        partitions: &partitions,
+        staging: staging.name.clone(),
+        rows: entries.iter().map(|entry| entry.rows).sum(),
+        partitions: serde_json::from_str(&census.text(1))?,
+        ..Publication::new(way, target, staging.prefix.clone(), &scope)
     };
-    let shards = ShardLinks::open(session, target, &entry.scope)?;
-    let mut publisher = Publisher::new(clickhouse, &shards, publication, "", entry.replaced);
-    publisher.take_over()?;
-    let mut mend = || -> Result<()> {
-        let damage = damage(clickhouse, &publisher.publication(), entry)?;
-        if matches!(damage, Damage::None) || census.number::<u64>(0)? != entry.rows {
+    let (replaced, is_whole) =
+        (entries.iter().map(|entry| entry.replaced).sum(), census.number::<u64>(0)? == publication.rows);
+    let mut publisher = Publisher::new(run, changes, publication, &|_| Ok(()))?;
+    publisher.fence()?;
+    publisher.attempt.is_deleted = replaced == 0;
+    let publication = publisher.attempt.publication.clone();
+    let mend = || -> Result<()> {
+        let damage = damage(clickhouse, &publication, replaced)?;
+        if matches!(damage, Damage::None) || !is_whole {
             return Ok(());
         }
         console::log(&format!(
-            "repairing {name} from the staging of run {}, which died while publishing",
-            entry.run
+            "repairing {name} from the staging of run {dead}, which died while publishing"
         ));
-        if publication.deletes_in_background() {
-            clickhouse.execute(&publisher.publication().structure_check())?;
-        }
-        let what = format!("took up the publish in which run {} died", entry.run);
-        changes.note(&name, entry.tenant.as_deref(), what);
+        changes.note(&name, &[], format!("took up the publish in which run {dead} died"));
+        let insert = delete_insert::insert_missing(&publication);
         cancel::shielded(|| match damage {
-            Damage::Short => {
-                publishing::send(clickhouse.request(publisher.publication().insert_missing()), &staging.stem)
-            }
-            _ => publisher.publish(),
+            Damage::Short => mutations::send(&staging.prefix, || clickhouse.request(&insert)),
+            _ => publisher.publish().map(drop),
         })?;
-        // It stays a row of the dead run, with its age: these are not fresh rows.
-        ledger.write(&Entry { command: "repair".into(), who: session.who.clone(), ..entry.clone() })
+        // They stay rows of the dead run: these are not fresh rows.
+        let repaired =
+            |entry: &Entry| Entry { command: "repair".into(), who: run.who.clone(), ..entry.clone() };
+        run.ledger.write(&entries.iter().map(repaired).collect::<Vec<_>>())
     };
     match mend() {
         Ok(()) => {}
-        Err(error) if is_lost(&error) || error.is::<cancel::Interrupted>() => return Err(error),
-        // The table has changed since, or the like. The fresh copy that follows replaces the scope.
-        Err(error) => console::note(&format!("the staging of run {} no longer fits: {error:#}", entry.run)),
+        Err(error) if is_lost(&error) || error.is::<Interrupted>() => return Err(error),
+        // The table has changed since, or the like. The next copy of these rows replaces them.
+        Err(error) => {
+            console::note(&format!("the staging of run {dead} no longer fits: {}", cause_of(&error)))
+        }
     }
-    publisher.clear()
+    clickhouse.execute(&drop_tables([&publication.staging]))
 }
 
-fn damage(clickhouse: &Connection, publication: &Publication, entry: &Entry) -> Result<Damage> {
-    let Publication { step, target, staging, scope, .. } = *publication;
-    let (found, engine) = (clickhouse.count(&target.live(scope))?, target.storage());
-    if found == entry.rows {
+/// The scope had `replaced` rows before.
+fn damage(clickhouse: &Connection, publication: &Publication, replaced: u64) -> Result<Damage> {
+    let Publication { way, target, staging, scope, rows, .. } = publication;
+    let (found, rows) = (clickhouse.count(&target.live(scope))?, *rows);
+    if found == rows {
         return Ok(Damage::None);
     }
-    let is_deleted = entry.replaced == 0 || was_deleted(clickhouse, publication)?;
+    let is_deleted = replaced == 0 || was_deleted(clickhouse, publication)?;
     // Merges change the rows of such a table, so only their number can be compared.
-    if engine.folds() || !ttl::expiries(engine).is_empty() {
-        let is_short = found < if is_deleted { entry.rows } else { entry.replaced.min(entry.rows) };
-        return Ok(if is_short && found != entry.replaced { Damage::Mixed } else { Damage::None });
+    if target.may_shrink() {
+        let is_short = found < if is_deleted { rows } else { replaced.min(rows) };
+        return Ok(if is_short && found != replaced { Damage::Mixed } else { Damage::None });
     }
     let (columns, name) = (target.carried_names(), target.name.sql());
     let missing = clickhouse.count(&format!(
@@ -109,23 +108,18 @@ fn damage(clickhouse: &Connection, publication: &Publication, entry: &Entry) -> 
     ))?;
     Ok(match (is_deleted, missing) {
         (true, 0) => Damage::None,
-        (true, _) if entry.replaced == 0 && missing == entry.rows => Damage::None,
+        (true, _) if replaced == 0 && missing == rows => Damage::None,
         // An insert would fire the views that the other steps are there to keep the rows from.
-        (true, _) if step == Step::DeleteInsert || target.views.is_empty() => Damage::Short,
+        (true, _) if *way == Way::DeleteInsert || target.views.is_empty() => Damage::Short,
         (true, _) => Damage::Mixed,
-        (false, _) if found < entry.replaced && missing > 0 => Damage::Mixed,
+        (false, _) if found < replaced && missing > 0 => Damage::Mixed,
         (false, _) => Damage::None,
     })
 }
 
 /// Whether the server has the dead run's delete on record. A Distributed table has none.
 fn was_deleted(clickhouse: &Connection, publication: &Publication) -> Result<bool> {
-    let name = &publication.target.name;
-    let done = clickhouse.count(&format!(
-        "system.mutations WHERE database = {} AND table = {} AND is_done AND position(command, '{}') > 0",
-        quote::text(&name.database),
-        quote::text(&name.table),
-        publication.stem.name("", STAGING).table
-    ))?;
-    Ok(done > 0)
+    let (table, ours) =
+        (naming(&publication.target.name), mutations::made_room_for(&publication.prefix.name(STAGING)));
+    Ok(clickhouse.count(&format!("system.mutations WHERE {table} AND is_done AND {ours}"))? > 0)
 }

@@ -7,8 +7,8 @@ use anyhow::Result;
 
 use crate::plan::job::Limits;
 use crate::problem::problem;
-use crate::source::mysql::reader::Reader;
-use crate::source::mysql::replica::{self, Replication};
+use crate::source::Source;
+use crate::source::mysql::replica::Replication;
 use crate::{cancel, console};
 
 pub fn check_replication(replication: Replication, limits: &Limits) -> Result<()> {
@@ -32,15 +32,15 @@ pub fn check_replication(replication: Replication, limits: &Limits) -> Result<()
 }
 
 pub struct Throttle<'a> {
-    reader: &'a Reader,
+    source: &'a dyn Source,
     limits: &'a Limits,
     /// When the rows read so far will have been paid for.
     due: Mutex<Instant>,
 }
 
 impl<'a> Throttle<'a> {
-    pub fn new(reader: &'a Reader, limits: &'a Limits) -> Self {
-        Self { reader, limits, due: Mutex::new(Instant::now()) }
+    pub fn new(source: &'a dyn Source, limits: &'a Limits) -> Self {
+        Self { source, limits, due: Mutex::new(Instant::now()) }
     }
 
     /// Accounts for rows whose reading began at `started`, and waits until the rate allows more.
@@ -69,7 +69,7 @@ impl<'a> Throttle<'a> {
 
     fn strain(&self) -> Result<Option<String>> {
         if let Some(limit) = self.limits.lag {
-            let replication = replica::replication(self.reader)?;
+            let replication = self.source.replication()?;
             check_replication(replication, &Limits { lag: None, ..self.limits.clone() })?;
             if let Some(lag) = replication.lag().filter(|&lag| lag > limit.as_secs()) {
                 return Ok(Some(format!(
@@ -80,7 +80,7 @@ impl<'a> Throttle<'a> {
         }
         let Some(limit) = self.limits.threads_running else { return Ok(None) };
         // Our own question is one of them.
-        let threads = replica::threads_running(self.reader)?.saturating_sub(1);
+        let threads = self.source.threads_running()?.saturating_sub(1);
         Ok((threads > limit)
             .then(|| format!("MySQL has {threads} threads running, over --max-threads-running {limit}")))
     }

@@ -5,17 +5,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result};
 use mysql::prelude::Queryable;
 
-use super::progress::{Progress, SERVER_LOAD};
-use super::throttle::Throttle;
-use crate::commands::connect::Session;
-use crate::plan::copy::CopyPlan;
+use super::load::Loader;
+use super::progress::SERVER_LOAD;
 use crate::plan::insert::RangeLoad;
+use crate::plan::loading::Loading;
 use crate::row::Row;
 use crate::schema::mysql::select::Select;
 use crate::source::mysql::direct::{Polled, classify, results};
 use crate::source::mysql::endpoint::is_loopback;
 use crate::source::mysql::rows::{self, Batch};
-use crate::target::connection::Request;
+use crate::target::connection::{Request, query_prefix};
 use crate::target::upload::Upload;
 
 /// ClickHouse gives up on an upload that is silent for 30 seconds, so ours ends before that and
@@ -27,10 +26,8 @@ const SMALL_PART_BYTES: u64 = 32 << 20;
 pub const STREAM_LOAD: &str = "stream";
 
 pub struct Transfer<'a> {
-    pub session: &'a Session,
-    pub plan: &'a CopyPlan,
-    pub throttle: &'a Throttle<'a>,
-    pub progress: &'a Progress,
+    pub loader: &'a Loader<'a>,
+    pub plan: &'a Loading,
     /// Fails once the rows are no longer wanted.
     pub wanted: &'a (dyn Fn() -> Result<()> + Sync),
 }
@@ -57,20 +54,20 @@ impl Transfer<'_> {
             None => self.on_server(load),
         };
         result.map_err(|error| {
-            self.plan.load.refusal(&self.plan.table, &format!("{error:#}")).map_or(error, Into::into)
+            self.plan.insert.refusal(&self.plan.table, &format!("{error:#}")).map_or(error, Into::into)
         })
     }
 
     /// Cancels this scope's loads on the server.
     pub fn stop(&self) {
         for kind in [SERVER_LOAD, STREAM_LOAD] {
-            let prefix = crate::target::connection::query_prefix(&self.session.run);
-            self.session.clickhouse.kill(&format!("{prefix}{}-", self.plan.stem.label(kind)));
+            let prefix = query_prefix(&self.plan.prefix.run);
+            self.loader.clickhouse.kill(&format!("{prefix}{}-", self.plan.prefix.label(kind)));
         }
     }
 
     fn labelled<'r>(&self, request: Request<'r>, kind: &str) -> Request<'r> {
-        let id = self.session.clickhouse.query_id(&self.plan.stem.label(kind));
+        let id = self.loader.clickhouse.query_id(&self.plan.prefix.label(kind));
         let request = request.setting("insert_deduplication_token", &id).id(id);
         if self.plan.writes_small_parts() {
             request.parts_of(SMALL_PART_ROWS, SMALL_PART_BYTES)
@@ -80,14 +77,13 @@ impl Transfer<'_> {
     }
 
     fn on_server(&self, load: &RangeLoad) -> Result<()> {
-        let loaded = self.session.gateway.run(load.mount.as_ref(), &load.insert, |request| {
+        self.loader.source.insert(load, &|request| {
             let request = self.labelled(request, SERVER_LOAD);
             match self.block_rows() {
                 Some(rows) => request.setting("max_block_size", rows).setting("max_threads", 1),
                 None => request,
             }
-        });
-        loaded.map(drop)
+        })
     }
 
     /// Under a rate limit a block is a tenth of a second of rows, so that the rate is even.
@@ -96,11 +92,11 @@ impl Transfer<'_> {
     }
 
     fn stream(&self, select: &str, insert: &str, questions: &[Select], loaded: &mut Loaded) -> Result<()> {
-        let (reader, clickhouse) = (&self.session.reader, &self.session.clickhouse);
+        let Loader { source, clickhouse, progress, throttle, .. } = self.loader;
         let (select, fields, block_rows) =
-            (select.to_owned(), self.plan.load.fields(), self.block_rows().unwrap_or(u64::MAX));
+            (select.to_owned(), self.plan.insert.fields(), self.block_rows().unwrap_or(u64::MAX));
         let questions: Vec<String> = questions.iter().map(|question| question.sql()).collect();
-        let mut task = reader.direct().context("the stream route needs a direct connection to MySQL")?.start(move |conn, outlet| {
+        let mut task = source.direct().context("the stream route needs a direct connection to MySQL")?.start(move |conn, outlet| {
             if !questions.is_empty() {
                 conn.query_drop("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").map_err(classify)?;
             }
@@ -125,9 +121,9 @@ impl Transfer<'_> {
                         None => self.labelled(clickhouse.request(insert), STREAM_LOAD).upload(compress)?,
                     };
                     upload.insert(open).send(batch.block)?;
-                    self.progress.advance(batch.rows as i64);
+                    progress.advance(batch.rows as i64);
                     loaded.shown += batch.rows;
-                    self.throttle.pace(batch.rows, heard)?;
+                    throttle.pace(batch.rows, heard)?;
                     heard = Instant::now();
                 }
                 Polled::Item(Message::Answers(answers)) => loaded.answers = answers,

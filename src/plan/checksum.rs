@@ -11,7 +11,7 @@ use crate::schema::{clickhouse, mysql};
 
 /// One expression in each dialect, with equal results for equal rows.
 #[derive(Debug, Clone)]
-pub struct Twin {
+pub struct BothDialects {
     pub mysql: String,
     pub clickhouse: String,
 }
@@ -20,9 +20,9 @@ pub struct Twin {
 pub struct Field {
     pub name: String,
     /// The value as text; NULL where the target holds NULL.
-    pub text: Twin,
+    pub text: BothDialects,
     /// That text, delimited so that fields can be joined.
-    pub encoded: Twin,
+    pub encoded: BothDialects,
 }
 
 #[derive(Debug, Clone)]
@@ -33,7 +33,7 @@ pub struct Checksum {
     /// The fields that identify a row. Empty if it has no key among them.
     pub key: Vec<usize>,
     /// The first of them as a number, if it is an integer on both sides.
-    pub integer_key: Option<Twin>,
+    pub integer_key: Option<BothDialects>,
 }
 
 /// What stands in for a NULL in a column, as an expression that ClickHouse can evaluate alone.
@@ -89,7 +89,7 @@ impl Checksum {
         for (column, digest, substitute) in covered(plan) {
             let name = clickhouse::quote::name(&column.target.name);
             let stored = digest.clickhouse.replace(STORED, &format!("assumeNotNull({name})"));
-            let mut text = Twin { mysql: digest.mysql.clone(), clickhouse: stored };
+            let mut text = BothDialects { mysql: digest.mysql.clone(), clickhouse: stored };
             if column.target.kind.nullable {
                 text.clickhouse = format!("if(isNull({name}), NULL, {})", text.clickhouse);
             }
@@ -120,7 +120,7 @@ impl Checksum {
                     (Wire::Integer(_), clickhouse::types::Base::Integer(_))
                 )
         };
-        let integer_key = key.first().filter(is_integer).map(|column| Twin {
+        let integer_key = key.first().filter(is_integer).map(|column| BothDialects {
             mysql: column.source.sql.clone(),
             clickhouse: clickhouse::quote::name(&column.target.name),
         });
@@ -132,13 +132,13 @@ impl Checksum {
     }
 
     /// 64 bits of the hash of some fields, as an unsigned number.
-    pub fn hash(&self, fields: impl IntoIterator<Item = usize>) -> Twin {
+    pub fn hash(&self, fields: impl IntoIterator<Item = usize>) -> BothDialects {
         let (mysql, clickhouse): (Vec<&str>, Vec<&str>) = fields
             .into_iter()
             .map(|at| &self.fields[at].encoded)
             .map(|field| (field.mysql.as_str(), field.clickhouse.as_str()))
             .unzip();
-        Twin {
+        BothDialects {
             mysql: format!(
                 "CAST(CONV(LEFT(SHA2(CONCAT_WS(x'2C', x'', {}), 256), 16), 16, 10) AS UNSIGNED)",
                 or_empty(&mysql)
@@ -150,14 +150,14 @@ impl Checksum {
         }
     }
 
-    pub fn row_hash(&self) -> Twin {
+    pub fn row_hash(&self) -> BothDialects {
         self.hash(0..self.fields.len())
     }
 
     /// The aggregate over all rows.
-    pub fn sum(&self) -> Twin {
+    pub fn sum(&self) -> BothDialects {
         let row = self.row_hash();
-        Twin {
+        BothDialects {
             mysql: format!("IFNULL(SUM({}), 0)", row.mysql),
             clickhouse: format!("sum(toUInt128({}))", row.clickhouse),
         }
@@ -168,7 +168,7 @@ fn or_empty(fields: &[&str]) -> String {
     if fields.is_empty() { "''".into() } else { fields.join(", ") }
 }
 
-fn encode(column: &ColumnPlan, text: &Twin) -> Twin {
+fn encode(column: &ColumnPlan, text: &BothDialects) -> BothDialects {
     let (mysql, clickhouse) = (&text.mysql, &text.clickhouse);
     let kind = &column.source.kind;
     let (mysql, clickhouse) = if kind.is_large() {
@@ -186,5 +186,8 @@ fn encode(column: &ColumnPlan, text: &Twin) -> Twin {
         // The text of a number or a time holds no comma.
         (format!("CAST({mysql} AS BINARY)"), clickhouse.clone())
     };
-    Twin { mysql: format!("IFNULL({mysql}, x'4E')"), clickhouse: format!("ifNull({clickhouse}, 'N')") }
+    BothDialects {
+        mysql: format!("IFNULL({mysql}, x'4E')"),
+        clickhouse: format!("ifNull({clickhouse}, 'N')"),
+    }
 }

@@ -38,11 +38,46 @@ impl Substitute {
     }
 }
 
+/// What a column is called inside a load.
+#[derive(Debug, Clone)]
+pub struct Alias(String);
+
+impl Alias {
+    /// Its own name where both servers take that anywhere, and else its number.
+    pub fn new(index: usize, name: Option<&str>) -> Self {
+        let is_plain = |name: &&str| {
+            name.len() <= 48
+                && name.starts_with(|c: char| c.is_ascii_alphabetic())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        };
+        Self(name.filter(is_plain).map_or(format!("column:{index}"), Into::into))
+    }
+
+    /// The unquoted name of the column as it arrives from the source.
+    pub fn raw(&self) -> String {
+        format!("{}:raw", self.0)
+    }
+
+    /// Its decoded value, which is never NULL.
+    pub fn value(&self) -> String {
+        format!("`{}`", self.0)
+    }
+
+    pub fn is_null(&self) -> String {
+        format!("`{}:null`", self.0)
+    }
+
+    /// Both of those as nullable text.
+    pub fn text(&self) -> String {
+        format!("`{}:text`", self.0)
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct ColumnPlan {
-    /// Names the column in a load: `c3` as exported, `v3` as its value, `n3` for "is NULL",
-    /// `t3` for both as nullable text.
+    /// Its place among the columns of a load.
     pub index: usize,
+    pub alias: Alias,
     pub source: SourceColumn,
     pub target: TargetColumn,
     pub rule: Rule,
@@ -57,13 +92,13 @@ pub struct ColumnPlan {
 impl ColumnPlan {
     /// `Ok(None)` when the two types have no rule.
     pub fn new(
-        index: usize,
+        (index, alias): (usize, Alias),
         source: &SourceColumn,
         target: &TargetColumn,
         options: &ColumnOptions,
         servers: Servers,
     ) -> Result<Option<Self>, Problem> {
-        let v = format!("v{index}");
+        let v = alias.value();
         let pair = Pair { source, target: &target.kind, lossy: options.lossy, servers };
         let Some(rule) = cast::rule(&pair, &v) else { return Ok(None) };
         let constant = |text: &str| {
@@ -94,6 +129,7 @@ impl ColumnPlan {
         }
         Ok(Some(Self {
             index,
+            alias,
             source: source.clone(),
             target: target.clone(),
             rule,
@@ -135,13 +171,13 @@ impl ColumnPlan {
 
     /// The conditions under which a row has no value to cast, each with what happens then.
     fn exceptions(&self) -> Vec<(String, &Substitute)> {
-        let v = format!("v{}", self.index);
+        let v = self.alias.value();
         let zero = match self.rule.wire {
             Wire::Text => format!("{v} = '{}'", wire::zero_text(&self.source)),
             _ => format!("{v} = {NO_DATE}"),
         };
         let misfit = format!("NOT ({})", self.rule.guards.join(" AND "));
-        [(format!("n{}", self.index), &self.on_null), (zero, &self.on_zero_date), (misfit, &self.on_misfit)]
+        [(self.alias.is_null(), &self.on_null), (zero, &self.on_zero_date), (misfit, &self.on_misfit)]
             .into_iter()
             .filter_map(|(condition, substitute)| Some((condition, substitute.as_ref()?)))
             .collect()
@@ -149,7 +185,8 @@ impl ColumnPlan {
 
     /// Whether the column is text that arrives as it is, NULLs included.
     pub fn is_nullable_text(&self) -> bool {
-        self.rule.wire == Wire::Text && self.value() == format!("if(n{0}, NULL, v{0})", self.index)
+        self.rule.wire == Wire::Text
+            && self.value() == format!("if({}, NULL, {})", self.alias.is_null(), self.alias.value())
     }
 
     /// What the INSERT selects for this column.

@@ -1,81 +1,94 @@
-//! The plan for one scope: all that a copy will do, as data. A dry run prints it.
+//! The plan for one table's scope, and the program that copies it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::hazards::{Facts, is_volatile};
-use super::insert::{Load, RangeLoad};
+use super::hazards::{self, Facts, is_volatile};
+use super::insert::Insert;
+use super::job::CopyJob;
+use super::loading::{Count, Loading, Reading};
+use super::program::{Check, Program};
 use super::route::Choice;
+use super::saved::plan_fingerprint;
 use super::scope::Scope;
 use super::table::TablePlan;
-use super::work_tables::{self, STAGING, Stem};
+use super::work_tables::{WorkTablePrefix, create_like, fingerprint};
 use super::{drift, ttl};
-use crate::publish::{Publication, Step, waking_comment};
-use crate::schema::clickhouse::table::{ClickhouseServer, Engine, Filling, TableName};
-use crate::schema::mysql::select::{Condition, Select};
-use crate::source::mysql::gateway::Path;
+use crate::console::number;
+use crate::problem::Problem;
+use crate::publish::{Publication, Way};
+use crate::schema::clickhouse::table::Filling;
+use crate::source::SourcePlace;
 
-/// How MySQL is to read a scope.
+/// One tenant's part of a scope, or the whole table. Refusals, results and ledger rows are for shares.
 #[derive(Debug, Clone)]
-pub struct Reading {
-    /// An index hint, with a space before it. Empty leaves the choice to MySQL.
-    pub hint: String,
-    pub ranges: Vec<Condition>,
-    /// The scope's rows, where an index tells.
-    pub estimated_rows: Option<u64>,
-    /// The bytes that MySQL goes through.
-    pub estimated_bytes: u64,
+pub struct Share {
+    pub scope: Scope,
+    pub facts: Facts,
+}
+
+impl Share {
+    pub fn tenant(&self) -> Option<&str> {
+        self.scope.tenant().map(|tenant| tenant.value.as_str())
+    }
 }
 
 #[derive(Debug, Clone)]
 pub struct CopyPlan {
     pub table: Arc<TablePlan>,
+    /// All shares together, with their tenants in the same order.
     pub scope: Scope,
-    pub facts: Facts,
+    pub shares: Vec<Share>,
     pub route: Choice,
-    pub path: Path,
-    /// Tells the source server from any other.
-    pub source_identity: String,
+    pub place: Arc<SourcePlace>,
     pub reading: Reading,
-    pub load: Load,
-    /// The most rows a second for each statement.
-    pub pace: Option<u64>,
-    pub step: Step,
-    pub stem: Stem,
+    /// The way to publish, unless the target's state then rules it out.
+    pub way: Way,
+    /// Above every `_sync_version` that the target holds.
+    pub version: u64,
+    pub job: Arc<CopyJob>,
     pub work_database: String,
-}
-
-/// One statement of a dry run.
-#[derive(Debug, serde::Serialize)]
-pub struct Statement {
-    pub comment: String,
-    pub server: &'static str,
-    pub sql: String,
-}
-
-impl Statement {
-    /// The comment goes on the first.
-    pub fn list(comment: &str, server: &'static str, statements: Vec<String>) -> Vec<Self> {
-        let comments = std::iter::once(comment).chain(std::iter::repeat(""));
-        statements
-            .into_iter()
-            .zip(comments)
-            .map(|(sql, comment)| Self { comment: comment.into(), server, sql })
-            .collect()
-    }
+    pub run: String,
 }
 
 impl CopyPlan {
-    /// `orders, tenant 42`
     pub fn title(&self) -> String {
-        title(&self.table.source().name, self.scope.tenant_value())
+        title(&self.table.source().name, &self.scope.values())
     }
 
-    pub fn working(&self, role: &str) -> TableName {
-        self.stem.name(&self.work_database, role)
+    /// The same plan for some of its shares, of which there must be one.
+    pub fn with_shares(&self, shares: Vec<Share>) -> Self {
+        let tenants = shares.iter().flat_map(|share| share.scope.tenants.clone()).collect();
+        Self {
+            scope: Scope::of(&self.table, tenants),
+            shares,
+            table: self.table.clone(),
+            route: self.route.clone(),
+            place: self.place.clone(),
+            reading: self.reading.clone(),
+            job: self.job.clone(),
+            work_database: self.work_database.clone(),
+            run: self.run.clone(),
+            ..*self
+        }
     }
 
-    pub fn staging(&self) -> TableName {
-        self.working(STAGING)
+    /// `None` if no share is kept.
+    pub fn only(&self, keeps: impl Fn(&Share) -> bool) -> Option<Self> {
+        let shares: Vec<Share> = self.shares.iter().filter(|share| keeps(share)).cloned().collect();
+        (!shares.is_empty()).then(|| self.with_shares(shares))
+    }
+
+    pub fn old_rows(&self) -> u64 {
+        self.shares.iter().map(|share| share.facts.old_rows).sum()
+    }
+
+    pub fn estimated_rows(&self) -> u64 {
+        self.reading.estimated_rows.unwrap_or_else(|| self.old_rows())
+    }
+
+    pub fn prefix(&self) -> WorkTablePrefix {
+        WorkTablePrefix::new(&self.work_database, &self.table.target.name, &self.scope.values(), &self.run)
     }
 
     /// Whether the target has a TTL that removes rows, and none that adds them up.
@@ -84,115 +97,74 @@ impl CopyPlan {
         !ttl::expiries(engine).is_empty() && !ttl::groups(engine)
     }
 
-    /// Whether the only range can load straight into staging.
-    pub fn loads_in_place(&self) -> bool {
-        self.reading.ranges.len() == 1 && self.staging_keeps_rows()
-    }
-
-    /// Staging that becomes the target has its engine, which may fold or expire rows.
-    pub fn staging_keeps_rows(&self) -> bool {
-        let engine = &self.table.target.engine;
-        !(self.step.swaps() && (engine.folds() || engine.ttl.is_some()))
-    }
-
-    /// Where a try at a range loads. Each try has a table of its own: a failed statement may live on.
-    pub fn piece(&self, range: usize, attempt: usize) -> TableName {
-        if self.loads_in_place() && attempt == 0 {
-            self.staging()
-        } else {
-            self.working(&format!("range{range}try{attempt}"))
-        }
-    }
-
-    /// Whether the load writes small parts and leaves them unmerged. A lone range then writes while
-    /// it reads, and wide rows go through memory that ClickHouse has already touched. A larger load,
-    /// or one over partitions, would leave too many parts so; a cluster may not let us stop merges.
-    pub fn writes_small_parts(&self) -> bool {
-        const MOST_ROWS: u64 = 16_000_000;
-        const MOST_BYTES: u64 = 2 << 30;
-        const WIDE_ROW: u64 = 1 << 10;
-        let (target, reading) = (&self.table.target, &self.reading);
-        let gains = |rows: u64| reading.ranges.len() == 1 || reading.estimated_bytes / rows >= WIDE_ROW;
-        reading.estimated_rows.is_some_and(|rows| (1..=MOST_ROWS).contains(&rows) && gains(rows))
-            && reading.estimated_bytes <= MOST_BYTES
-            && target.engine.partition_by.is_none()
-            && !target.is_clustered()
-    }
-
-    fn working_engine(&self) -> Engine {
-        let engine =
-            if self.writes_small_parts() { work_tables::unmerged_engine } else { work_tables::plain_engine };
-        engine(&self.table.target)
-    }
-
-    pub fn create_staging(&self) -> Vec<String> {
-        let (target, plain) = (&self.table.target, self.working_engine());
-        let (engine, comment) =
-            if self.step.swaps() { (None, target.comment.as_str()) } else { (Some(&plain), "") };
-        work_tables::create_like(&self.table, &self.staging(), engine, comment)
-    }
-
-    pub fn create_piece(&self, piece: &TableName, comment: &str) -> Vec<String> {
-        if *piece == self.staging() {
-            return self.create_staging();
-        }
-        work_tables::create_like(&self.table, piece, Some(&self.working_engine()), comment)
-    }
-
-    pub fn range_rows(&self, range: usize) -> Condition {
-        self.scope.source.and(&self.reading.ranges[range])
-    }
-
-    pub fn load_range(&self, range: usize, into: &TableName) -> RangeLoad {
-        self.load.range(&self.table, into, &self.range_rows(range), &self.reading.hint, &self.path, self.pace)
-    }
-
-    /// [`load_range`](Self::load_range), for a dry run.
-    pub fn load_script(&self, range: usize, into: &TableName) -> Vec<Statement> {
-        let load = self.load_range(range, into);
-        let insert = match load.mount {
-            Some(mount) => mount.around(load.insert),
-            None => vec![load.insert],
-        };
-        let comment = "clickferry reads these rows, and sends them as the data of the INSERT.";
-        let mut script = Statement::list(comment, "mysql", load.select.into_iter().collect());
-        script.extend(Statement::list("", "clickhouse", insert));
-        script
-    }
-
-    /// Links each piece's parts into staging. `None` if there is nothing to link.
-    pub fn assemble<'a>(
+    /// A load of the scope's rows that `reading` selects, into plain tables.
+    pub fn loading(
         &self,
-        pieces: impl IntoIterator<Item = (&'a TableName, &'a [String])>,
-        server: &ClickhouseServer,
-    ) -> Option<String> {
-        let commands: Vec<String> = pieces
-            .into_iter()
-            .flat_map(|(piece, partitions)| work_tables::attach_commands(piece, partitions, server))
-            .collect();
-        (!commands.is_empty())
-            .then(|| format!("ALTER TABLE {}\n  {}", self.staging().sql(), commands.join(",\n  ")))
+        prefix: WorkTablePrefix,
+        reading: Reading,
+        insert: Insert,
+        count: Count,
+    ) -> Loading {
+        Loading {
+            title: self.title(),
+            table: self.table.clone(),
+            scope: self.scope.clone(),
+            reading,
+            insert,
+            access: self.place.access.clone(),
+            pace: self.job.limits.rows_per_second.map(|rate| (rate / self.job.jobs as u64).max(1)),
+            count,
+            prefix,
+            is_exact: false,
+            identity: None,
+        }
     }
 
-    /// Counts a working table: all rows, rows of the scope, and its partitions.
-    pub fn census(&self, table: &TableName) -> String {
-        // A bare count reads no column.
-        let in_scope = match self.scope.target.as_str() {
-            "1" => "count()".into(),
-            scope => format!("countIf({scope})"),
+    /// The program that replaces the scope with the source's rows.
+    pub fn program(&self) -> Program {
+        let (job, table) = (&self.job, &self.table);
+        let insert = Insert::new(table, self.route.transport, self.version, self.place.dialect);
+        let count = if job.consistent && !self.place.is_snapshot { Count::InSnapshot } else { Count::Beside };
+        let loading = Loading {
+            is_exact: self.way.replaces_table(),
+            identity: Some(self.identity()),
+            ..self.loading(self.prefix(), self.reading.clone(), insert, count)
         };
-        let is_partitioned = self.table.target.engine.partition_by.is_some();
-        let partitions =
-            if is_partitioned { "groupUniqArray(_partition_id)" } else { "if(count() > 0, ['all'], [])" };
-        format!("SELECT count(), {in_scope}, toJSONString({partitions}) FROM {}", table.sql())
+        let any = |holds: &dyn Fn(&Facts) -> bool| self.shares.iter().any(|share| holds(&share.facts));
+        let checks = [
+            (Check::Shrink, !job.allowed.shrink && self.old_rows() > 0),
+            (
+                Check::Origin,
+                !job.allowed.other_source && any(&|facts| facts.old_rows > 0 && !facts.origins.is_empty()),
+            ),
+            (Check::Checksum, job.checksum),
+            (Check::Views, any(&|facts| hazards::views(table, facts, &job.allowed).is_err())),
+        ];
+        let checks = checks.into_iter().filter_map(|(check, applies)| applies.then_some(check)).collect();
+        let publication = Publication {
+            preparation: self.prepare_target(),
+            recreates: table.creates,
+            ..Publication::new(self.way, &table.target, loading.prefix.clone(), &self.scope.target)
+        };
+        Program::publishing(self, loading, checks, publication)
+    }
+
+    /// Equal for two plans that put the same rows into the same columns, by either route.
+    fn identity(&self) -> String {
+        let (table, target) = (&self.table, &self.table.target);
+        let casts =
+            table.columns.iter().flat_map(|column| [column.value(), column.refused().unwrap_or_default()]);
+        let rows = [self.place.identity.clone(), plan_fingerprint(table), self.scope.source.mysql()];
+        let shape = target.columns.iter().map(|column| column.definition()).chain([target.engine.sql()]);
+        fingerprint(&casts.chain(rows).chain(shape).collect::<Vec<_>>().join("\n"))
     }
 
     /// Makes the target, or its new columns. It runs only once staging is verified.
     pub fn prepare_target(&self) -> Vec<String> {
         let target = &self.table.target;
-        match (self.step.swaps(), self.table.creates) {
+        match (self.way.replaces_table(), self.table.creates) {
             (true, _) => Vec::new(),
-            (false, true) => work_tables::create_like(&self.table, &target.name, None, &target.comment),
+            (false, true) => create_like(&self.table, &target.name, None, &target.comment),
             (false, false) => {
                 self.table.added.iter().map(|column| drift::add(&target.name, column)).collect()
             }
@@ -223,7 +195,7 @@ impl CopyPlan {
         for dropped in old_columns.filter(|column| table.target.column(&column.name).is_none()) {
             notes.push(format!("the new table has no column {}", dropped.name));
         }
-        if !table.added.is_empty() && self.scope.tenant.is_some() {
+        if !table.added.is_empty() && self.scope.tenant().is_some() {
             notes.push("other tenants have no values in the new columns until they are copied".into());
         }
         if table.inspected.existing.as_ref().is_none_or(|existing| existing.total_rows == Some(0)) {
@@ -237,88 +209,42 @@ impl CopyPlan {
         }
         notes
     }
+}
 
-    /// The statements of a run in which nothing goes wrong, in order.
-    pub fn script(
-        &self,
-        source_rows: u64,
-        server: &ClickhouseServer,
-        shard_by_shard: bool,
-    ) -> Vec<Statement> {
-        let mut script = Vec::new();
-        let mut add = |comment: &str, server: &'static str, statements: Vec<String>| {
-            script.extend(Statement::list(comment, server, statements));
-        };
-        let (staging, ranges) = (self.staging(), self.reading.ranges.len());
-        let pieces: Vec<TableName> = (0..ranges).map(|range| self.piece(range, 0)).collect();
-        let count = Select::count(self.table.source(), &self.scope.source);
-        add(
-            "Count the source, beside the load.",
-            "mysql",
-            vec![format!("SELECT {} {}", count.columns[0], count.rest)],
-        );
-        for (range, piece) in pieces.iter().enumerate() {
-            add(
-                &format!("Load range {} of {ranges}.", range + 1),
-                "clickhouse",
-                self.create_piece(piece, ""),
-            );
-            for statement in self.load_script(range, piece) {
-                add(&statement.comment, statement.server, vec![statement.sql]);
-            }
-            add("", "clickhouse", vec![self.census(piece)]);
-        }
-        let partitions = [if self.table.target.engine.partition_by.is_some() {
-            "<each partition id in staging>"
-        } else {
-            "all"
-        }
-        .to_owned()];
-        if !self.loads_in_place() {
-            let assemble = self.assemble(pieces.iter().map(|piece| (piece, &partitions[..])), server);
-            add(
-                "Link the ranges into one staging table.",
-                "clickhouse",
-                self.create_staging().into_iter().chain(assemble).collect(),
-            );
-        }
-        let target = &self.table.target;
-        let publication = Publication {
-            step: self.step,
-            target,
-            stem: &self.stem,
-            staging: &staging,
-            scope: &self.scope.target,
-            rows: source_rows,
-            partitions: &partitions,
-        };
-        let publish = match self.step {
-            Step::Rename | Step::Exchange => vec![publication.swap()],
-            Step::ReplacePartition => publication.replace_partition().into_iter().collect(),
-            Step::DeleteAttach => vec![publication.structure_check(), publication.delete_and_attach(server)],
-            Step::DeleteInsert => vec![
-                publication.delete(shard_by_shard.then_some("<a query of this run>")),
-                publication.insert(),
-            ],
-        };
-        let deletes = matches!(self.step, Step::DeleteAttach | Step::DeleteInsert);
-        let waking = if deletes { waking_comment(target) } else { String::new() };
-        add(
-            &format!("Once the counts match, publish; {}.{waking}", self.step.meanwhile()),
-            "clickhouse",
-            [self.prepare_target(), publish].concat(),
-        );
-        let count = format!("SELECT count() FROM {} WHERE {}", target.name.sql(), self.scope.target);
-        let working = pieces.iter().filter(|piece| **piece != staging).chain([&staging]);
-        add(
-            "Count the target, write the ledger, and clear up.",
-            "clickhouse",
-            vec![count, work_tables::drop_tables(working)],
-        );
-        script
+/// `orders`; `orders, tenant 42`; or `orders, 200 tenants`.
+pub fn title<S: AsRef<str>>(table: &str, tenants: &[S]) -> String {
+    match tenants {
+        [] => table.into(),
+        [only] => format!("{table}, tenant {}", only.as_ref()),
+        _ => format!("{table}, {} tenants", number(tenants.len() as u64)),
     }
 }
 
-pub fn title(table: &str, tenant: Option<&str>) -> String {
-    tenant.map_or_else(|| table.into(), |tenant| format!("{table}, tenant {tenant}"))
+/// Some shares of a table that were not copied, and why.
+pub struct Failed {
+    pub table: String,
+    /// Empty for the whole table.
+    pub tenants: Vec<String>,
+    pub error: anyhow::Error,
+}
+
+impl Failed {
+    pub fn new(plan: &CopyPlan, error: anyhow::Error) -> Self {
+        Self { table: plan.table.source().name.clone(), tenants: plan.scope.values(), error }
+    }
+
+    pub fn title(&self) -> String {
+        title(&self.table, &self.tenants)
+    }
+
+    /// One for each problem, with all the tenants that have it.
+    pub fn grouped(table: &str, refusals: Vec<(Option<String>, Problem)>) -> Vec<Self> {
+        let mut groups = BTreeMap::<(String, String), Self>::new();
+        for (tenant, problem) in refusals {
+            let key = (problem.cause.clone(), problem.hint.clone());
+            let new = || Self { table: table.into(), tenants: Vec::new(), error: problem.into() };
+            groups.entry(key).or_insert_with(new).tenants.extend(tenant);
+        }
+        groups.into_values().collect()
+    }
 }

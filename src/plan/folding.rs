@@ -14,14 +14,14 @@ use crate::schema::clickhouse::{quote, syntax};
 use crate::schema::mysql::types::Kind;
 
 /// A query that returns no row, or else one text that says where the harm would be done.
-pub struct Check {
+pub struct HarmQuery {
     pub sql: String,
     /// The text that the query returns completes the cause.
     pub refusal: Problem,
 }
 
 /// The checks that prove the rows in `loaded`, a table expression, safe in the target.
-pub fn checks(table: &TablePlan, scope: &Scope, loaded: &str) -> Vec<Check> {
+pub fn checks(table: &TablePlan, scope: &Scope, loaded: &str) -> Vec<HarmQuery> {
     let engine = table.target.storage().local();
     if !engine.folds() {
         return Vec::new();
@@ -44,6 +44,7 @@ pub fn checks(table: &TablePlan, scope: &Scope, loaded: &str) -> Vec<Check> {
         _ => checks.extend(folding.shared_keys()),
     }
     checks.extend(folding.other_tenants(scope));
+    checks.extend(folding.own_tenants(scope));
     checks
 }
 
@@ -91,22 +92,22 @@ impl Folding<'_> {
     }
 
     /// Looks for a sorting key whose rows meet a condition over aggregates.
-    fn any_key(&self, condition: &str, harm: &str, hint: String) -> Check {
+    fn any_key(&self, condition: &str, harm: &str, hint: String) -> HarmQuery {
         let (key, loaded) = (self.key_tuple(), self.loaded);
         let place = format!(
             "concat(toString(count()), if(count() = 1, ' row', ' rows'), ' of MySQL at ', toString({key}))"
         );
         let cause = format!("{} with the key ({}), which would {harm}", self.subject(), self.key.join(", "));
-        Check {
+        HarmQuery {
             sql: format!("SELECT {place} FROM {loaded} GROUP BY {key} HAVING {condition} LIMIT 1"),
             refusal: Problem::new(cause, hint),
         }
     }
 
     /// Looks for a row whose value in a column is not among the allowed ones.
-    fn any_other_value(&self, name: &str, allowed: &str, harm: &str, hint: String) -> Check {
+    fn any_other_value(&self, name: &str, allowed: &str, harm: &str, hint: String) -> HarmQuery {
         let column = quote::name(name);
-        Check {
+        HarmQuery {
             sql: format!(
                 "SELECT toString({column}) FROM {} WHERE {column} NOT IN ({allowed}) LIMIT 1",
                 self.loaded
@@ -141,7 +142,7 @@ impl Folding<'_> {
     }
 
     /// For an engine that keeps one row of each key, or whose ways are unknown.
-    fn shared_keys(&self) -> Option<Check> {
+    fn shared_keys(&self) -> Option<HarmQuery> {
         (!self.keys_are_distinct()).then(|| self.any_key("count() > 1", "merge", self.keep_rows()))
     }
 
@@ -154,7 +155,7 @@ impl Folding<'_> {
     }
 
     /// Staging takes any sign, and the target's merges would then fail for ever.
-    fn signs(&self, sign: &str) -> Check {
+    fn signs(&self, sign: &str) -> HarmQuery {
         // ClickHouse lets no ALTER give the sign a DEFAULT.
         let fill = format!("fill it with columns.{sign} = {{ from = \"1\" }} in the config");
         match self.table.target.column(sign).is_none_or(|column| self.is_from_mysql(column)) {
@@ -164,7 +165,7 @@ impl Folding<'_> {
     }
 
     /// Signs that come from MySQL cancel rows on purpose. Of the rows that are left, a key keeps one.
-    fn collapsed(&self, sign: &str) -> Option<Check> {
+    fn collapsed(&self, sign: &str) -> Option<HarmQuery> {
         if self.filled(sign).is_none() || self.keys_are_distinct() {
             return self.shared_keys();
         }
@@ -173,7 +174,7 @@ impl Folding<'_> {
     }
 
     /// The second argument of a ReplacingMergeTree: 1 hides the row, and anything higher fails every merge.
-    fn deleted(&self, flag: &str) -> Check {
+    fn deleted(&self, flag: &str) -> HarmQuery {
         let mut hint = format!("keep every row with columns.{flag} = {{ from = \"0\" }} in the config");
         if let Some(column) = self.filled(flag).filter(|column| !column.source.is_expression()) {
             hint += &format!(
@@ -201,7 +202,7 @@ impl Folding<'_> {
 
     /// Summing and Aggregating engines may combine rows, as long as every value counts towards the result.
     /// MySQL's key is the exception: it names the single rows, which a rollup is there to give up.
-    fn rollup(&self) -> Vec<Check> {
+    fn rollup(&self) -> Vec<HarmQuery> {
         let (target, mysql_key) = (&self.table.target, self.mysql_key());
         let stored = target
             .columns
@@ -237,7 +238,7 @@ impl Folding<'_> {
         checks
     }
 
-    fn differing(&self, column: &TargetColumn) -> Check {
+    fn differing(&self, column: &TargetColumn) -> HarmQuery {
         // The server unwraps a tuple inside uniqExact, which then skips NULL. So that is counted apart.
         let name = quote::name(&column.name);
         let condition = format!("uniqExact(toString({name})) + (count({name}) < count()) > 1");
@@ -245,7 +246,7 @@ impl Folding<'_> {
         self.any_key(&condition, &harm, self.keep_rows())
     }
 
-    fn overflowing(&self, column: &TargetColumn) -> Option<Check> {
+    fn overflowing(&self, column: &TargetColumn) -> Option<HarmQuery> {
         self.function(column).filter(|function| ["sum", "sumWithOverflow"].contains(function))?;
         let (name, kind) = (quote::name(&column.name), &column.kind);
         let outside = |(low, high)| {
@@ -282,7 +283,7 @@ impl Folding<'_> {
     }
 
     /// A SummingMergeTree drops a row whose sums are all zero, or NULL in a column that holds NULL.
-    fn vanishing(&self, summed: &[&TargetColumn]) -> Check {
+    fn vanishing(&self, summed: &[&TargetColumn]) -> HarmQuery {
         let is_empty = |column: &&TargetColumn| match (quote::name(&column.name), column.kind.nullable) {
             (name, true) => format!("count({name}) = 0"),
             (name, false) => format!("sum({name}) = 0"),
@@ -292,8 +293,8 @@ impl Folding<'_> {
     }
 
     /// A merge must not fold a row into another tenant's. That never happens across partitions.
-    fn other_tenants(&self, scope: &Scope) -> Option<Check> {
-        let (tenant, parts) = (scope.tenant.as_ref()?, self.engine.folding_key());
+    fn other_tenants(&self, scope: &Scope) -> Option<HarmQuery> {
+        let (tenant, parts) = (scope.tenant()?, self.engine.folding_key());
         let column = &tenant.target_column;
         if self.table.creates || parts.iter().any(|part| syntax::unquote(part) == *column) {
             return None;
@@ -304,21 +305,29 @@ impl Folding<'_> {
             "NOT ifNull({}, 0) AND {key} GLOBAL IN (SELECT {key} FROM {})",
             scope.target, self.loaded
         ));
+        let ours =
+            if scope.tenants.len() == 1 { format!("tenant {}", tenant.value) } else { "a tenant".into() };
         let other = format!("ifNull(toString({}), 'NULL')", quote::name(column));
-        Some(Check {
+        Some(HarmQuery {
             sql: format!("SELECT concat({other}, ' at ', {key}) FROM {others} LIMIT 1"),
             refusal: Problem::new(
-                format!(
-                    "{} whose key ({}) would merge tenant {} with tenant",
-                    self.subject(),
-                    parts.join(", "),
-                    tenant.value
-                ),
+                format!("{} whose key ({}) would merge {ours} with tenant", self.subject(), parts.join(", "),),
                 format!(
                     "put {column} into the table's ORDER BY; if the row has moved between them, refresh the other tenant first"
                 ),
             ),
         })
+    }
+
+    /// Nor into the row of another tenant of the same scope.
+    fn own_tenants(&self, scope: &Scope) -> Option<HarmQuery> {
+        let column = &scope.tenants.get(1)?.target_column;
+        let is_apart = self.engine.folding_key().iter().any(|part| syntax::unquote(part) == *column);
+        let (mixes, hint) = (
+            format!("uniqExact({}) > 1", quote::name(column)),
+            format!("put {column} into the table's ORDER BY"),
+        );
+        (!is_apart).then(|| self.any_key(&mixes, "merge several tenants'", hint))
     }
 }
 

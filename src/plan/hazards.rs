@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use indicatif::HumanBytes;
 
+use super::copy::CopyPlan;
 use super::create::might_create;
 use super::options::Allowed;
 use super::rules::Rules;
@@ -13,7 +14,7 @@ use crate::console::{number, rows};
 use crate::problem::Problem;
 use crate::schema::clickhouse::table::{Filling, TargetColumn};
 use crate::schema::clickhouse::{quote, syntax};
-use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::table::{SourceColumn, System};
 
 /// Functions whose value differs from one insert to the next.
 const VOLATILE: [&str; 10] =
@@ -39,15 +40,10 @@ pub struct Facts {
     pub written_columns: Vec<(String, u64)>,
     /// How a copy of the whole table has put rows of no tenant, or of another, under this one.
     pub strangers: Option<Strangers>,
-    pub other_spellings: Vec<String>,
     /// Whether a policy guards the target that would not guard a table in the work database.
     pub escapes_row_policy: bool,
     /// Whether a policy hides some of the target's rows from our own user.
     pub partly_hidden: bool,
-    pub free_bytes: Option<u64>,
-    pub estimated_rows: u64,
-    pub estimated_bytes: u64,
-    pub highest_version: u64,
     /// Whether this run finished a first load that an earlier one began, firing the views.
     pub finished_first_load: bool,
 }
@@ -107,7 +103,6 @@ pub fn resettable<'p>(plan: &'p TablePlan, earlier: &[Rules]) -> Vec<(&'p Target
 
 /// Everything that can be refused before a row is read.
 pub fn check(plan: &TablePlan, scope: &Scope, facts: &Facts, allowed: &Allowed) -> Result<(), Problem> {
-    spellings(scope, &facts.other_spellings)?;
     elsewhere(plan, allowed)?;
     row_policy(plan, facts)?;
     hidden_rows(plan, scope, facts)?;
@@ -116,10 +111,7 @@ pub fn check(plan: &TablePlan, scope: &Scope, facts: &Facts, allowed: &Allowed) 
     foreign_rows(plan, scope, facts.old_rows, facts.own_rows, allowed)?;
     other_database(plan, facts, allowed)?;
     written_values(plan, facts, allowed)?;
-    if !facts.finished_first_load {
-        views(plan, facts, allowed)?;
-    }
-    disk(plan, facts, allowed)
+    if facts.finished_first_load { Ok(()) } else { views(plan, facts, allowed) }
 }
 
 fn refuse_if(hazard: bool, cause: String, hint: impl Into<String>) -> Result<(), Problem> {
@@ -127,7 +119,7 @@ fn refuse_if(hazard: bool, cause: String, hint: impl Into<String>) -> Result<(),
 }
 
 pub fn spellings(scope: &Scope, others: &[String]) -> Result<(), Problem> {
-    let Some(tenant) = &scope.tenant else { return Ok(()) };
+    let Some(tenant) = scope.tenant() else { return Ok(()) };
     refuse_if(
         !others.is_empty(),
         format!(
@@ -166,7 +158,7 @@ fn row_policy(plan: &TablePlan, facts: &Facts) -> Result<(), Problem> {
 fn hidden_rows(plan: &TablePlan, scope: &Scope, facts: &Facts) -> Result<(), Problem> {
     let name = &plan.target.name;
     refuse_if(
-        facts.partly_hidden && (scope.tenant.is_none() || facts.old_rows == 0),
+        facts.partly_hidden && (scope.tenants.is_empty() || facts.old_rows == 0),
         format!("a row policy hides rows of {name} from this ClickHouse user"),
         format!("CREATE ROW POLICY loader_sees_all ON {} USING 1 TO <this user>", name.sql()),
     )
@@ -180,7 +172,7 @@ pub fn foreign_rows(
     allowed: &Allowed,
 ) -> Result<(), Problem> {
     refuse_if(
-        scope.tenant.is_none() && old_rows > own_rows && !allowed.foreign_rows,
+        scope.tenants.is_empty() && old_rows > own_rows && !allowed.foreign_rows,
         format!(
             "{} holds {}, and earlier copies left {} there",
             plan.target.name,
@@ -207,7 +199,7 @@ fn unmasked(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), Pr
 }
 
 fn strangers(plan: &TablePlan, scope: &Scope, facts: &Facts) -> Result<(), Problem> {
-    let (Some(tenant), Some(strangers)) = (&scope.tenant, facts.strangers) else { return Ok(()) };
+    let (Some(tenant), Some(strangers)) = (scope.tenant(), facts.strangers) else { return Ok(()) };
     let (table, column) = (&plan.source().name, &tenant.column.name);
     let (those, way_out) = match strangers {
         Strangers::Nulls(count) => {
@@ -315,7 +307,7 @@ fn written_values(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<
 
 /// Of MySQL's columns that the target lacks, the likeliest to be `name` under a new name.
 fn renamed_to<'p>(plan: &'p TablePlan, name: &str) -> Option<&'p str> {
-    let old = plan.target.column(name).filter(|_| !plan.source().is_iceberg)?;
+    let old = plan.target.column(name).filter(|_| plan.source().system == System::Mysql)?;
     let added = plan.added.iter().filter_map(|column| plan.source().column(&column.name));
     let likeness = |new: &&SourceColumn| {
         (might_create(new, &old.kind), std::cmp::Reverse(strsim::levenshtein(name, &new.name)))
@@ -339,7 +331,8 @@ pub fn views(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), P
 
 /// Staging needs room beside the old rows. Without rows in the target to go by, it is taken to
 /// need a quarter of MySQL's bytes.
-fn disk(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), Problem> {
+pub fn disk(copy: &CopyPlan, free_bytes: Option<u64>) -> Result<(), Problem> {
+    let (plan, allowed) = (&copy.table, &copy.job.allowed);
     const SMALLEST: u64 = 1 << 20;
     let per_row = plan
         .inspected
@@ -348,9 +341,9 @@ fn disk(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), Proble
         .filter(|table| table.total_rows > Some(10_000))
         .and_then(|table| table.total_bytes.checked_div(table.total_rows?));
     let needed = per_row
-        .map_or(facts.estimated_bytes / 4, |bytes| bytes.saturating_mul(facts.estimated_rows))
+        .map_or(copy.reading.estimated_bytes / 4, |bytes| bytes.saturating_mul(copy.estimated_rows()))
         .max(SMALLEST);
-    let free = facts.free_bytes.unwrap_or(u64::MAX);
+    let free = free_bytes.unwrap_or(u64::MAX);
     refuse_if(
         free < needed && !allowed.low_disk,
         format!(

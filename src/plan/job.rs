@@ -4,23 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::options::{Allowed, Route, TableOptions};
-use crate::source::iceberg::location::Location;
-use crate::source::mysql::endpoint::MysqlEndpoint;
-use crate::target::http::ClickhouseEndpoint;
-
-#[derive(Debug, Clone)]
-pub enum Source {
-    Mysql(MysqlEndpoint),
-    Iceberg(Location),
-}
-
-#[derive(Debug, Clone)]
-pub struct Settings {
-    pub source: Source,
-    pub clickhouse: ClickhouseEndpoint,
-    pub work_database: Option<String>,
-    pub shards: Vec<ClickhouseEndpoint>,
-}
+use crate::source::mysql::reading::Split;
 
 /// The tables and tenants of a run.
 #[derive(Debug, Clone, Default)]
@@ -74,6 +58,14 @@ pub struct CopyJob {
     pub checksum: bool,
     pub consistent: bool,
     pub resume: bool,
-    /// Whether planning cuts each scope into key ranges.
-    pub splits: bool,
+}
+
+impl CopyJob {
+    /// How a read of a whole scope is cut into key ranges.
+    pub fn split(&self) -> Split {
+        match self.consistent {
+            true => Split::Never,
+            false => Split::For { jobs: self.jobs, rows_per_second: self.limits.rows_per_second },
+        }
+    }
 }

@@ -32,15 +32,6 @@ pub fn choose(
     reach: &Reach,
     servers: Servers,
 ) -> Result<Choice, Problem> {
-    if plan.source().is_iceberg {
-        let why = "ClickHouse reads one snapshot".into();
-        return match asked {
-            Some(Route::Stream) => {
-                Err(Problem::new("only ClickHouse can read an Iceberg table", "leave out --route stream"))
-            }
-            _ => Ok(Choice { route: Route::Server, transport: Transport::Mounted, why }),
-        };
-    }
     let server = match consistent {
         true => Err(Problem::new(
             "--consistent needs a snapshot of our own",
@@ -111,11 +102,7 @@ pub fn require_mountable(plan: &TablePlan, rows: &Condition, servers: Servers) -
         )));
     }
     let lost = |column: &ColumnPlan| {
-        let why = column
-            .rule
-            .wire
-            .lost_when_mounted(&column.source, servers.mysql)
-            .filter(|_| !plan.source().is_iceberg)?;
+        let why = column.rule.wire.lost_when_mounted(&column.source, servers.source)?;
         Some(format!("{table}.{}: ClickHouse {version} cannot read it exactly, as {why}", column.source.name))
     };
     let unsaid = || {

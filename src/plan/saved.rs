@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::copy::CopyPlan;
 use super::rules::Rules;
+use super::table::TablePlan;
 use super::work_tables::fingerprint;
 use crate::source::mysql::binlog::Bookmark;
 use crate::stored::known;
@@ -34,6 +35,19 @@ pub struct Unsettled {
     pub since: u64,
 }
 
+impl Unsettled {
+    /// What leaves unsettled all that either does.
+    pub fn covering(self, other: Self) -> Self {
+        let lower = |a: String, b: String| if a.parse::<i128>().ok() < b.parse().ok() { a } else { b };
+        Self {
+            floor: lower(self.floor, other.floor),
+            top: lower(self.top, other.top),
+            since: self.since.max(other.since),
+            ..self
+        }
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Saved {
@@ -43,7 +57,11 @@ pub struct Saved {
     pub server: String,
     /// See [`plan_fingerprint`].
     pub plan: String,
+    /// Only its [`lineage`] counts.
     pub target_uuid: String,
+    /// While a scope is being published: the scope in the names of its working tables.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub staging: String,
     #[serde(deserialize_with = "known")]
     pub rules: Rules,
     #[serde(deserialize_with = "known")]
@@ -52,21 +70,29 @@ pub struct Saved {
 
 impl Saved {
     pub fn new(plan: &CopyPlan) -> Self {
+        let mut earlier: Vec<Rules> = Vec::new();
+        for rules in plan.shares.iter().flat_map(|share| &share.facts.earlier_rules) {
+            earlier.extend((!earlier.contains(rules)).then(|| rules.clone()));
+        }
         Self {
             format: FORMAT,
-            server: fingerprint(&plan.source_identity),
-            plan: plan_fingerprint(plan),
+            server: fingerprint(&plan.place.identity),
+            plan: plan_fingerprint(&plan.table),
             target_uuid: plan.table.target.uuid.clone(),
-            rules: Rules::of(&plan.table, &plan.facts.earlier_rules),
-            mark: None,
+            rules: Rules::of(&plan.table, &earlier),
+            ..Self::default()
         }
+    }
+
+    pub fn json(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
     }
 }
 
 /// Changes with anything that would give an unchanged row in MySQL another row in ClickHouse. It is
 /// the same for all tenants of a table.
-pub fn plan_fingerprint(plan: &CopyPlan) -> String {
-    let (table, source) = (&plan.table, plan.table.source());
+pub fn plan_fingerprint(table: &TablePlan) -> String {
+    let source = table.source();
     let stored = source.columns.iter().map(|column| {
         let charset = column.kind.charset.as_deref().unwrap_or_default();
         format!("{} {} {} {charset}", column.declared.position, column.sql, column.kind)

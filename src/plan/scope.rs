@@ -1,19 +1,25 @@
-//! A tenant is text, compared bytewise. This is that one rule, for load, delete and verify.
+//! Scopes and tenants. A tenant is text, compared bytewise. This is that one rule, for load, delete and verify.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
 
 use super::table::TablePlan;
 use crate::problem::{Problem, nearest_hint};
-use crate::schema::clickhouse;
+use crate::row::Row;
 use crate::schema::clickhouse::types::Base;
 use crate::schema::mysql::quote;
 use crate::schema::mysql::select::{Condition, Select};
-use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::table::{SourceColumn, SourceTable};
 use crate::schema::mysql::types::Kind;
+use crate::schema::{clickhouse, wrapped};
 use crate::source::mysql::gateway;
 
-/// The rows that a run replaces: one tenant's, or all.
+/// The rows of one table that a run replaces: those of some tenants, or all.
 #[derive(Debug, Clone)]
 pub struct Scope {
-    pub tenant: Option<Tenant>,
+    /// Empty for the whole table.
+    pub tenants: Vec<Tenant>,
     /// The rows to read, the config's `where` included.
     pub source: Condition,
     /// The rows to replace, as a ClickHouse condition.
@@ -25,34 +31,90 @@ pub struct Tenant {
     pub value: String,
     pub column: SourceColumn,
     pub target_column: String,
+    target_type: Base,
     /// The tenant as a value of the target column.
     pub literal: String,
-    /// The tenant's rows alone, without the config's `where`.
-    pub filter: Condition,
-    /// Finds other spellings that MySQL's collation takes for this tenant.
-    pub other_spellings: Option<Select>,
+    /// The tenant's bytes in the source, and its text in the target.
+    pub bytes: Vec<u8>,
+    pub stored: Vec<u8>,
 }
 
 impl Scope {
     pub fn new(plan: &TablePlan, tenant: Option<&str>) -> Result<Self, Problem> {
-        let Some(value) = tenant else {
-            return Ok(Self { tenant: None, source: plan.inspected.condition(), target: "1".into() });
-        };
-        let tenant = Tenant::new(plan, value)?;
-        Ok(Self {
-            source: tenant.filter.and(&plan.inspected.condition()),
-            target: format!("{} = {}", clickhouse::quote::name(&tenant.target_column), tenant.literal),
-            tenant: Some(tenant),
-        })
+        Ok(Self::of(
+            plan,
+            tenant.map(|value| Tenant::new(plan, value)).into_iter().collect::<Result<_, _>>()?,
+        ))
     }
 
-    pub fn tenant_value(&self) -> Option<&str> {
-        self.tenant.as_ref().map(|tenant| tenant.value.as_str())
+    pub fn of(plan: &TablePlan, tenants: Vec<Tenant>) -> Self {
+        let name = |tenant: &Tenant| clickhouse::quote::name(&tenant.target_column);
+        let target = match &tenants[..] {
+            [] => "1".into(),
+            [only] => format!("{} = {}", name(only), only.literal),
+            [first, ..] => {
+                let listed = tenants.iter().map(|tenant| clickhouse::quote::bytes(&tenant.stored));
+                format!("{} IN ({})", name(first), wrapped(listed, "    "))
+            }
+        };
+        Self { source: filter(&tenants).and(&plan.inspected.condition()), target, tenants }
+    }
+
+    /// The first tenant. All have the same columns.
+    pub fn tenant(&self) -> Option<&Tenant> {
+        self.tenants.first()
+    }
+
+    pub fn values(&self) -> Vec<String> {
+        self.tenants.iter().map(|tenant| tenant.value.clone()).collect()
+    }
+
+    /// Selects `aggregates` for each tenant, from `table WHERE ...` in ClickHouse. See [`Self::counts`].
+    pub fn per_tenant(&self, aggregates: &str, from: &str) -> String {
+        match &self.tenants[..] {
+            [first, _, ..] => {
+                let column = clickhouse::quote::name(&first.target_column);
+                format!("SELECT {}, {aggregates} FROM {from} GROUP BY {column}", first.key_of(&column))
+            }
+            _ => format!("SELECT '', {aggregates} FROM {from}"),
+        }
+    }
+
+    /// One number for each tenant, or for the whole table, from rows that start with a [`Tenant::key_of`].
+    pub fn counts(&self, rows: &[Row], field: usize) -> Result<Vec<u64>> {
+        self.counts_by(rows, field, |tenant| &tenant.stored)
+    }
+
+    /// The same for rows that start with other bytes of their tenant, in hex.
+    pub fn counts_by(&self, rows: &[Row], field: usize, key: fn(&Tenant) -> &Vec<u8>) -> Result<Vec<u64>> {
+        if self.tenants.len() < 2 {
+            return Ok(vec![rows.iter().map(|row| row.number::<u64>(field)).sum::<Result<_>>()?]);
+        }
+        let found = rows.iter().map(|row| Ok((hex::decode(row.text(0))?, row.number(field)?)));
+        let found: HashMap<Vec<u8>, u64> = found.collect::<Result<_>>()?;
+        Ok(self.tenants.iter().map(|tenant| found.get(key(tenant)).copied().unwrap_or(0)).collect())
+    }
+
+    /// Counts the source's rows of each tenant: in MySQL, and over a mounted table.
+    pub fn count_in_source(&self, table: &SourceTable) -> (Select, String) {
+        let [Tenant { column, .. }, _, ..] = &self.tenants[..] else {
+            let Select { columns, rest } = Select::count(table, &self.source);
+            return (Select::new(["''", &columns[0]], rest), "'', count()".into());
+        };
+        // Grouping by the bare column lets MySQL walk its index. A collation would join spellings.
+        let (key, group) = match column.kind.kind {
+            Kind::Text | Kind::Enum(_) | Kind::Uuid => (bytewise(column), "1"),
+            Kind::Binary { .. } => (format!("MIN({})", column.sql), column.sql.as_str()),
+            _ => (format!("CAST(MIN({} + 0) AS CHAR)", column.sql), column.sql.as_str()),
+        };
+        let rest = format!("FROM {}{} GROUP BY {group}", table.for_reading(), self.source.mysql());
+        let mounted = format!("hex(toString({})), count()", clickhouse::quote::name(&column.name));
+        (Select::new([format!("HEX({key})"), "COUNT(*)".into()], rest), mounted)
     }
 }
 
 impl Tenant {
-    fn new(plan: &TablePlan, value: &str) -> Result<Self, Problem> {
+    pub fn new(plan: &TablePlan, value: &str) -> Result<Self, Problem> {
         let column = plan.inspected.tenant_column()?.ok_or_else(|| plan.inspected.no_tenant_column())?;
         let carrier = plan.carrying(column).ok_or_else(|| {
             Problem::new(
@@ -73,7 +135,7 @@ impl Tenant {
                 "take `lossy` or `null_as` off the tenant column, or copy the whole table",
             ));
         }
-        let (filter, bytes) = filter(&plan.source().name, column, value)?;
+        let bytes = bytes(&plan.source().name, column, value)?;
         let literal =
             literal(&carrier.target.kind.base, &bytes, matches!(column.kind.kind, Kind::Binary { .. }))
                 .ok_or_else(|| {
@@ -83,28 +145,34 @@ impl Tenant {
                     );
                     Problem::new(cause, "check the tenant, or make that column a String")
                 })?;
-        let other_spellings = (column.kind.kind == Kind::Text && !plan.source().is_iceberg).then(|| {
-            let (text, exact) = (quote::text(value), bytewise(column));
-            let rest = format!(
-                "FROM {} WHERE {} = {text} AND {exact} <> {} GROUP BY 1 LIMIT 10",
-                plan.source().for_reading(),
-                column.sql,
-                quote::bytes(&bytes)
-            );
-            Select::new([format!("HEX({exact})")], rest)
-        });
+        let stored = match (&carrier.target.kind.base, &column.kind.kind) {
+            (Base::Uuid, Kind::Binary { .. }) => uuid(&hex::encode(&bytes)).unwrap_or_default().into_bytes(),
+            (Base::Uuid, _) => bytes.to_ascii_lowercase(),
+            _ => bytes.clone(),
+        };
+        let (target_column, target_type) = (carrier.target.name.clone(), carrier.target.kind.base.clone());
         Ok(Self {
             value: value.into(),
             column: column.clone(),
-            target_column: carrier.target.name.clone(),
+            target_column,
+            target_type,
             literal,
-            filter,
-            other_spellings,
+            bytes,
+            stored,
         })
+    }
+
+    /// What gives [`Self::stored`], in hex, for a value of the target's tenant column.
+    pub fn key_of(&self, value: &str) -> String {
+        match self.target_type {
+            Base::String | Base::FixedString(_) => format!("hex({value})"),
+            Base::Enum(_) | Base::Uuid | Base::Integer(_) => format!("hex(toString({value}))"),
+            _ => format!("hex(toString(toInt256({value})))"),
+        }
     }
 }
 
-fn bytewise(column: &SourceColumn) -> String {
+pub fn bytewise(column: &SourceColumn) -> String {
     format!("CAST(CONVERT({} USING utf8mb4) AS BINARY)", column.sql)
 }
 
@@ -113,61 +181,74 @@ fn plain_integer(text: &str, (low, high): (i128, i128)) -> Option<i128> {
     text.parse().ok().filter(|number: &i128| number.to_string() == text && (low..=high).contains(number))
 }
 
-/// The tenant's rows in MySQL, in a form that can use an index, and the tenant's bytes.
-pub fn filter(table: &str, column: &SourceColumn, value: &str) -> Result<(Condition, Vec<u8>), Problem> {
+/// The bytes that a tenant has in the source's column. Fails if the column cannot hold it.
+pub fn bytes(table: &str, column: &SourceColumn, value: &str) -> Result<Vec<u8>, Problem> {
     let no_value = |hint: String| {
-        Problem::new(
-            format!("tenant '{value}' is no value of {table}.{}, which is {}", column.name, column.kind),
-            hint,
-        )
+        let cause =
+            format!("tenant '{value}' is no value of {table}.{}, which is {}", column.name, column.kind);
+        Err(Problem::new(cause, hint))
     };
-    let (sql, name) = (&column.sql, clickhouse::quote::name(&column.name));
-    let mut bytes = value.as_bytes().to_vec();
-    let (mysql, mounted) = match (&column.kind.kind, column.kind.range()) {
-        (_, Some(range)) => {
-            let hint = format!(
-                "give a whole number from {} to {}, with no leading zeros or spaces",
-                range.0, range.1
-            );
-            let number = plain_integer(value, range).ok_or_else(|| no_value(hint))?;
-            (format!("{sql} = {number}"), format!("{name} = {number}"))
+    match (&column.kind.kind, column.kind.range()) {
+        (_, Some((low, high))) if plain_integer(value, (low, high)).is_none() => {
+            no_value(format!("give a whole number from {low} to {high}, with no leading zeros or spaces"))
         }
-        (&Kind::Decimal { scale: 0, .. }, _) => {
-            let number = plain_integer(value, (i128::MIN, i128::MAX))
-                .ok_or_else(|| no_value("give a whole number".into()))?;
-            (format!("{sql} = {number}"), gateway::holds_one_of(&column.name, &[value]))
+        (Kind::Decimal { scale: 0, .. }, _) if plain_integer(value, (i128::MIN, i128::MAX)).is_none() => {
+            no_value("give a whole number".into())
         }
         (Kind::Binary { length }, _) => {
             let as_uuid = (*length == Some(16) && value.len() == 36).then(|| value.replace('-', ""));
             let digits = as_uuid.as_deref().or(value.strip_prefix("0x").filter(|_| length.is_some()));
-            bytes = digits.and_then(|digits| hex::decode(digits).ok()).unwrap_or(bytes);
-            if let Some(length) = length.filter(|&length| length != bytes.len() as u64) {
-                return Err(no_value(format!(
+            let bytes = digits.and_then(|digits| hex::decode(digits).ok()).unwrap_or(value.into());
+            match length.filter(|&length| length != bytes.len() as u64) {
+                Some(length) => no_value(format!(
                     "give exactly {length} bytes: as text, as 0x and hex digits, or as a UUID"
-                )));
+                )),
+                None => Ok(bytes),
             }
-            (format!("{sql} = {}", quote::bytes(&bytes)), gateway::holds_one_of(&column.name, &[&bytes]))
         }
         // The catalog prints `?` for characters that it cannot show.
         (Kind::Enum(labels), _) if !labels.iter().any(|label| label == value || label.contains('?')) => {
-            return Err(no_value(nearest_hint(value, labels.iter().map(String::as_str))));
+            no_value(nearest_hint(value, labels.iter().map(String::as_str)))
         }
         (Kind::Uuid, _) if uuid(value).as_deref() != Some(value) => {
-            return Err(no_value("give a UUID in lower case".into()));
+            no_value("give a UUID in lower case".into())
         }
-        (Kind::Text | Kind::Enum(_) | Kind::Uuid, _) => {
-            let mysql =
-                format!("{sql} = {} AND {} = {}", quote::text(value), bytewise(column), quote::bytes(&bytes));
-            (mysql, gateway::holds_one_of(&column.name, &[value]))
+        (_, Some(_)) | (Kind::Decimal { scale: 0, .. } | Kind::Text | Kind::Enum(_) | Kind::Uuid, _) => {
+            Ok(value.into())
         }
-        _ => {
-            return Err(Problem::new(
-                format!("{table}.{} is {}, which cannot be a tenant column", column.name, column.kind),
-                "choose an integer, text, enum or binary column with --tenant-column",
-            ));
-        }
+        _ => Err(Problem::new(
+            format!("{table}.{} is {}, which cannot be a tenant column", column.name, column.kind),
+            "choose an integer, text, enum or binary column with --tenant-column",
+        )),
+    }
+}
+
+/// The rows of these tenants in the source, without the config's `where`.
+pub fn filter(tenants: &[Tenant]) -> Condition {
+    let values: Vec<&[u8]> = tenants.iter().map(|tenant| &tenant.bytes[..]).collect();
+    tenants.first().map_or_else(Condition::everything, |first| holding(&first.column, &values))
+}
+
+/// The rows whose column holds one of the values from [`bytes`], in a form that can use an index.
+pub fn holding(column: &SourceColumn, values: &[&[u8]]) -> Condition {
+    let among = |literal: fn(&[u8]) -> String| match values {
+        [only] => format!("= {}", literal(only)),
+        _ => format!("IN ({})", wrapped(values.iter().copied().map(literal), "      ")),
     };
-    Ok((Condition::new(mysql, (!column.is_expression()).then_some(mounted)), bytes))
+    let (sql, numbers) = (&column.sql, || among(|digits| String::from_utf8_lossy(digits).into()));
+    let mysql = match column.kind.kind {
+        Kind::Binary { .. } => format!("{sql} {}", among(quote::bytes)),
+        Kind::Text | Kind::Enum(_) | Kind::Uuid => {
+            let texts = among(|text| quote::text(&String::from_utf8_lossy(text)));
+            format!("{sql} {texts} AND {} {}", bytewise(column), among(quote::bytes))
+        }
+        _ => format!("{sql} {}", numbers()),
+    };
+    let mounted = match column.kind.range() {
+        Some(_) => format!("{} {}", clickhouse::quote::name(&column.name), numbers()),
+        None => gateway::holds_one_of(&column.name, values),
+    };
+    Condition::new(mysql, (!column.is_expression()).then_some(mounted))
 }
 
 fn uuid(text: &str) -> Option<String> {

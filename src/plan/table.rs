@@ -1,7 +1,7 @@
 //! The plan for one table, whatever the tenant: which column goes where, and how.
 
 use super::cast::{Servers, date_range};
-use super::columns::ColumnPlan;
+use super::columns::{Alias, ColumnPlan};
 use super::create::{self, Probed};
 use super::options::{Allowed, TableOptions};
 use super::rules;
@@ -261,7 +261,8 @@ impl TablePlan {
             }
             Some(target) => {
                 let options = self.inspected.options.column(&source.name).cloned().unwrap_or_default();
-                match ColumnPlan::new(self.columns.len(), source, target, &options, servers)? {
+                let (index, name) = (self.columns.len(), Some(source.name.as_str()));
+                match ColumnPlan::new((index, Alias::new(index, name)), source, target, &options, servers)? {
                     Some(column) => self.columns.push(column),
                     None => self.unruled.push((source.clone(), target.clone())),
                 }

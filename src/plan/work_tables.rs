@@ -3,12 +3,15 @@
 //! Each key range loads into a piece of its own, so that it can be counted, retried or kept for
 //! `--resume` alone. The pieces' parts are then linked into one staging table.
 
+use std::collections::BTreeSet;
+
 use sha2::{Digest, Sha256};
 
 use super::drift;
 use super::table::TablePlan;
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::{ClickhouseServer, Engine, OWN_PREFIX, TableName, TargetTable};
+use crate::schema::wrapped;
 
 const WHOLE: &str = "all";
 
@@ -16,46 +19,65 @@ pub fn fingerprint(text: &str) -> String {
     hex::encode(&Sha256::digest(text)[..6])
 }
 
-/// Names a run's working tables for one scope: `_clickferry_<table>_<tenant>_<run>_<role>`.
+/// Names a run's working tables for one scope: `_clickferry_<table>_<scope>_<run>_<role>`.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Stem {
+pub struct WorkTablePrefix {
+    pub database: String,
+    /// Fingerprints of the target and of the tenants.
     pub table: String,
-    pub tenant: String,
+    pub scope: String,
     pub run: String,
 }
 
+/// The roles of working tables that a later run looks for. A number may follow each.
 pub const STAGING: &str = "staging";
+pub const FINISHED: &str = "done";
+pub const BASE: &str = "base";
 
-impl Stem {
-    pub fn new(target: &TableName, tenant: Option<&str>, run: &str) -> Self {
-        Self {
-            table: fingerprint(&target.sql()),
-            tenant: tenant.map_or(WHOLE.into(), fingerprint),
-            run: run.into(),
-        }
+impl WorkTablePrefix {
+    pub fn new(database: &str, target: &TableName, tenants: &[String], run: &str) -> Self {
+        let sorted = BTreeSet::from_iter(tenants.iter().map(String::as_str));
+        let scope =
+            if tenants.is_empty() { WHOLE.into() } else { fingerprint(&Vec::from_iter(sorted).join("\0")) };
+        Self { database: database.into(), table: fingerprint(&target.sql()), scope, run: run.into() }
     }
 
-    /// The stem and role of one of our working tables.
-    pub fn parse(name: &str) -> Option<(Self, &str)> {
-        let [table, tenant, run, role] =
-            <[&str; 4]>::try_from(name.strip_prefix(OWN_PREFIX)?.split('_').collect::<Vec<_>>()).ok()?;
-        hex::decode(table)
-            .ok()
-            .map(|_| (Self { table: table.into(), tenant: tenant.into(), run: run.into() }, role))
+    /// For another load of the same scope in the same run.
+    pub fn apart(&self, purpose: &str) -> Self {
+        Self { scope: fingerprint(&format!("{}{purpose}", self.scope)), ..self.clone() }
     }
 
-    pub fn name(&self, database: &str, role: &str) -> TableName {
-        TableName::new(database, format!("{OWN_PREFIX}{}_{}_{}_{role}", self.table, self.tenant, self.run))
+    /// The prefix and role of one of our working tables.
+    pub fn parse(name: &TableName) -> Option<(Self, &str)> {
+        let parts: Vec<&str> = name.table.strip_prefix(OWN_PREFIX)?.split('_').collect();
+        let [table, scope, run, role] = parts.try_into().ok()?;
+        hex::decode(table).ok()?;
+        Some((
+            Self {
+                database: name.database.clone(),
+                table: table.into(),
+                scope: scope.into(),
+                run: run.into(),
+            },
+            role,
+        ))
+    }
+
+    pub fn name(&self, role: &str) -> TableName {
+        TableName::new(
+            &self.database,
+            format!("{OWN_PREFIX}{}_{}_{}_{role}", self.table, self.scope, self.run),
+        )
     }
 
     /// Labels the query_id of this scope's statements of one kind.
     pub fn label(&self, kind: &str) -> String {
-        format!("{kind}-{}-{}", self.table, self.tenant)
+        format!("{kind}-{}-{}", self.table, self.scope)
     }
 
-    /// Whether every row of the other scope lies in this one.
+    /// Whether the other scope is known to lie in this one.
     pub fn covers(&self, other: &Self) -> bool {
-        self.table == other.table && (self.tenant == WHOLE || self.tenant == other.tenant)
+        self.table == other.table && (self.scope == WHOLE || self.scope == other.scope)
     }
 }
 
@@ -117,7 +139,17 @@ fn engine(target: &TargetTable, merges: bool) -> Engine {
 }
 
 fn commented(comment: &str) -> String {
-    if comment.is_empty() { String::new() } else { format!(" COMMENT {}", quote::text(comment)) }
+    if comment.is_empty() {
+        String::new()
+    } else {
+        format!("\nCOMMENT {}", quote::heredoc("comment", comment))
+    }
+}
+
+/// Creates `name` as `like` is. Without an `engine`, it has that table's exact definition.
+pub fn create_as(name: &str, like: &TableName, engine: Option<&Engine>, comment: &str) -> String {
+    let engine = engine.map(|engine| format!("\n{}", engine.sql())).unwrap_or_default();
+    format!("CREATE TABLE IF NOT EXISTS {name} AS {}{engine}{}", like.sql(), commented(comment))
 }
 
 /// Creates `name` with the columns of a table that we define.
@@ -143,28 +175,31 @@ pub fn create_like(
     if plan.creates {
         return vec![create_as_defined(&plan.target, name, engine.unwrap_or(&plan.target.engine), comment)];
     }
-    let engine = engine.map(|engine| format!(" {}", engine.sql())).unwrap_or_default();
-    let create = format!(
-        "CREATE TABLE IF NOT EXISTS {} AS {}{engine}{}",
-        name.sql(),
-        plan.target.name.sql(),
-        commented(comment)
-    );
+    let create = create_as(&name.sql(), &plan.target.name, engine, comment);
     [create].into_iter().chain(plan.added.iter().map(|column| drift::add(name, column))).collect()
 }
 
 /// ALTER commands that link all of a table's parts into another. No data is copied.
 /// `partitions` are the ids in `from`, which servers without `ATTACH PARTITION ALL FROM` need.
-pub fn attach_commands(from: &TableName, partitions: &[String], server: &ClickhouseServer) -> Vec<String> {
-    if server.at_least(25, 1) {
+pub fn attach_all(from: &TableName, partitions: &[String], server: &ClickhouseServer) -> Vec<String> {
+    if server.attaches_all_at_once() {
         return vec![format!("ATTACH PARTITION ALL FROM {}", from.sql())];
     }
+    attach(from, partitions)
+}
+
+pub fn attach(from: &TableName, partitions: &[String]) -> Vec<String> {
     partitions
         .iter()
         .map(|id| format!("ATTACH PARTITION ID {} FROM {}", quote::text(id), from.sql()))
         .collect()
 }
 
+/// `None` without commands.
+pub fn alter(table: &TableName, commands: Vec<String>) -> Option<String> {
+    (!commands.is_empty()).then(|| format!("ALTER TABLE {}\n  {}", table.sql(), commands.join(",\n  ")))
+}
+
 pub fn drop_tables<'a>(tables: impl IntoIterator<Item = &'a TableName>) -> String {
-    format!("DROP TABLE IF EXISTS {}", tables.into_iter().map(TableName::sql).collect::<Vec<_>>().join(", "))
+    format!("DROP TABLE IF EXISTS {}", wrapped(tables.into_iter().map(|table| table.sql()), "  "))
 }

@@ -1,64 +1,76 @@
-//! How verified staging takes the place of the old rows.
+//! How verified staging takes the place of the old rows. Each way has a file, and none does I/O.
 
+pub mod delete_insert;
+pub mod handover;
+pub mod in_place;
+pub mod partitions;
+pub mod swap;
+pub mod versions;
+pub mod whole_table;
+
+use std::sync::Arc;
+
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use self::handover::Handover;
 use crate::plan::options::Views;
+use crate::plan::program::Statement;
 use crate::plan::scope::Scope;
 use crate::plan::table::TablePlan;
-use crate::plan::work_tables::{Stem, attach_commands};
+use crate::plan::work_tables::{STAGING, WorkTablePrefix, attach};
 use crate::problem::Problem;
-use crate::schema::clickhouse::table::{ClickhouseServer, TableName, TargetTable, key_parts};
+use crate::schema::clickhouse::table::{ClickhouseServer, TableName, TargetTable};
 use crate::schema::clickhouse::{quote, syntax};
+use crate::target::mutations::MUTATION_MARK;
+use crate::target::state::TargetState;
 
-/// Marks our mutations in `system.mutations`.
-pub const MUTATION_MARK: &str = "clickferry";
-
+/// The ledger stores these names.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Step {
-    /// Staging becomes the missing table.
+pub enum Way {
     Rename,
     Exchange,
     ReplacePartition,
-    DeleteAttach,
+    Swap,
+    /// In place, where there is no old row.
+    Attach,
+    #[serde(rename = "delete-attach")]
+    InPlace,
     DeleteInsert,
+    Versions,
 }
 
-impl Step {
+impl Way {
+    /// The way for a copy. Where that is [`Way::Swap`], the target's state has the last word.
     pub fn choose(plan: &TablePlan, scope: &Scope, views: Option<Views>) -> Result<Self, Problem> {
         let (target, old) = (&plan.target, plan.inspected.existing.as_ref());
         let feeds_views = old.is_some_and(|old| !old.views.is_empty());
         let refuse = |cause: &str, hint: &str| Err(Problem::new(format!("{} {cause}", target.name), hint));
-        if let Some(other) = [Some(target), old]
-            .into_iter()
-            .flatten()
-            .find(|table| !table.engine.is_merge_tree() && table.shards.is_none())
-        {
-            let cause = format!("has the engine {}, whose rows cannot be replaced safely", other.engine.name);
+        let is_unsafe = |table: &&TargetTable| !table.engine.is_merge_tree() && table.shards.is_none();
+        if let Some(other) = [Some(target), old].into_iter().flatten().find(is_unsafe) {
             return refuse(
-                &cause,
+                &format!("has the engine {}, whose rows cannot be replaced safely", other.engine.name),
                 "copy into a MergeTree table, or a Distributed table over them; `target` in the config names another table",
             );
         }
-        if plan.creates
-            && old.is_some()
-            && (scope.tenant.is_some() || target.is_clustered() || old.is_some_and(TargetTable::is_clustered))
-        {
-            return match scope.tenant {
-                Some(_) => refuse(
-                    "would lose every other tenant to --recreate",
-                    "recreate it without --tenant, or use --add-columns",
-                ),
-                None => refuse(
-                    "lives on several servers, and --recreate swaps a table on one",
-                    "change it on every server with ALTER, a Distributed table after its shards' tables; `clickferry diff` prints each change",
-                ),
-            };
+        let recreated = old.filter(|_| plan.creates);
+        if recreated.is_some() && scope.tenant().is_some() {
+            return refuse(
+                "would lose every other tenant to --recreate",
+                "recreate it without --tenant, or use --add-columns",
+            );
+        }
+        if recreated.is_some_and(|old| old.is_clustered() || target.is_clustered()) {
+            return refuse(
+                "lives on several servers, and --recreate swaps a table on one",
+                "change it with ALTER ... ON CLUSTER; `clickferry diff` prints each change",
+            );
         }
         if target.shards.is_some() && !plan.added.is_empty() {
             return refuse(
                 "is Distributed, and --add-columns would not reach its shards",
-                "add the columns to the table on every shard, and then to this one; `clickferry diff` prints each ALTER",
+                "add the columns on every shard; `clickferry diff` prints each ALTER",
             );
         }
         if feeds_views && views == Some(Views::Skip) && target.is_clustered() {
@@ -73,131 +85,71 @@ impl Step {
                 "pass --views skip, then rebuild the views",
             );
         }
-        let by_tenant =
-            |column: &str| {
-                target.engine.partition_by.as_deref().is_some_and(
-                    |key| matches!(key_parts(key)[..], [part] if syntax::unquote(part) == column),
-                )
-            };
-        Ok(match &scope.tenant {
+        Ok(match scope.tenant() {
             _ if target.is_clustered() || (feeds_views && views != Some(Views::Skip)) => Self::DeleteInsert,
             None if old.is_none() => Self::Rename,
             None => Self::Exchange,
-            Some(tenant) if by_tenant(&tenant.target_column) => Self::ReplacePartition,
-            Some(_) => Self::DeleteAttach,
+            Some(tenant) if partitions::suits(target, tenant) => Self::ReplacePartition,
+            Some(_) => Self::Swap,
         })
     }
 
     /// Whether staging itself becomes the target, and so has its exact definition.
-    pub fn swaps(self) -> bool {
+    pub fn replaces_table(self) -> bool {
         matches!(self, Self::Rename | Self::Exchange)
     }
 
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Rename => "rename",
-            Self::Exchange => "exchange",
-            Self::ReplacePartition => "replace-partition",
-            Self::DeleteAttach => "delete-attach",
-            Self::DeleteInsert => "delete-insert",
-        }
+    /// Whether a run that dies in it can leave the scope neither old nor new.
+    pub fn can_be_half_done(self) -> bool {
+        matches!(self, Self::ReplacePartition | Self::Attach | Self::InPlace | Self::DeleteInsert)
     }
 
-    /// What readers may see while the step runs, and what a crash leaves.
-    pub fn meanwhile(self) -> &'static str {
+    /// What a user cannot publish without, on a target that exists.
+    pub fn grants(self) -> &'static [&'static str] {
         match self {
-            Self::Rename => "the table appears whole",
-            Self::Exchange => "one swap of tables: readers see the old rows, then the new",
-            Self::ReplacePartition => {
-                "one swap of the tenant's partition: readers see the old rows, then the new"
-            }
-            Self::DeleteAttach => {
-                "one statement deletes and attaches: readers see old and new rows together until the delete ends"
-            }
-            Self::DeleteInsert => {
-                "delete, then insert: readers see the rows missing meanwhile, and after a crash until the rerun"
-            }
+            Self::Rename => &["SELECT", "INSERT", "CREATE TABLE"],
+            Self::Exchange => &whole_table::GRANTS,
+            _ => &in_place::GRANTS,
         }
     }
 }
 
-/// Once a mutation's parts fill the server's pool, the table's scheduler sleeps for up to 1.1 seconds,
-/// however soon the pool is free again. This statement wakes it, and does nothing else to a table
-/// without a TTL. On a table with one, it could undo an operator's SYSTEM STOP TTL MERGES.
-pub fn wake_scheduler(target: &TargetTable) -> Option<String> {
-    (!target.is_clustered() && !syntax::words(&target.definition).contains(&"TTL"))
-        .then(|| format!("SYSTEM START TTL MERGES {}", target.name.sql()))
-}
-
-/// What a dry run says of [`wake_scheduler`], after the comment on a delete.
-pub fn waking_comment(target: &TargetTable) -> String {
-    let said = |sql| format!(" Until the delete ends, {sql} is repeated, to wake the table's scheduler.");
-    wake_scheduler(target).map(said).unwrap_or_default()
-}
-
-/// All that a publish step needs. A later run can rebuild it from the ledger, to repair.
-#[derive(Clone, Copy)]
-pub struct Publication<'a> {
-    pub step: Step,
-    pub target: &'a TargetTable,
-    pub stem: &'a Stem,
-    pub staging: &'a TableName,
+/// All that publishing needs. A later run can rebuild it from the ledger, to repair.
+#[derive(Debug, Clone)]
+pub struct Publication {
+    pub way: Way,
+    pub target: TargetTable,
+    pub prefix: WorkTablePrefix,
+    pub staging: TableName,
     /// The rows to replace, as a condition.
-    pub scope: &'a str,
-    /// What staging holds.
+    pub scope: String,
+    /// What staging holds, once it is loaded.
     pub rows: u64,
-    pub partitions: &'a [String],
+    pub partitions: Vec<String>,
+    /// Creates the target, or adds its new columns.
+    pub preparation: Vec<String>,
+    /// Whether the target gets another definition, so that nothing of the old table is to be kept.
+    pub recreates: bool,
+    /// For [`Way::Versions`]: the version of tombstones, and whether rows must go in by INSERT.
+    pub version: u64,
+    pub inserts: bool,
 }
 
-impl Publication<'_> {
-    pub fn swap(&self) -> String {
-        let (target, staging) = (self.target.name.sql(), self.staging.sql());
-        match self.step {
-            Step::Rename => format!("RENAME TABLE {staging} TO {target}"),
-            _ => format!("EXCHANGE TABLES {target} AND {staging}"),
+impl Publication {
+    pub fn new(way: Way, target: &TargetTable, prefix: WorkTablePrefix, scope: &str) -> Self {
+        Self {
+            way,
+            target: target.clone(),
+            staging: prefix.name(STAGING),
+            prefix,
+            scope: scope.into(),
+            rows: 0,
+            partitions: Vec::new(),
+            preparation: Vec::new(),
+            recreates: false,
+            version: 0,
+            inserts: false,
         }
-    }
-
-    /// `None` for empty staging, which servers refuse here or take for "drop the partition".
-    pub fn replace_partition(&self) -> Option<String> {
-        let id = quote::text(self.partitions.first()?);
-        Some(format!(
-            "ALTER TABLE {} REPLACE PARTITION ID {id} FROM {}",
-            self.target.name.sql(),
-            self.staging.sql()
-        ))
-    }
-
-    /// Changes nothing, and fails if the two structures differ. A real ATTACH would fail too,
-    /// but only after the DELETE before it was queued.
-    pub fn structure_check(&self) -> String {
-        format!(
-            "ALTER TABLE {} ATTACH PARTITION ID 'none' FROM {}",
-            self.target.name.sql(),
-            self.staging.sql()
-        )
-    }
-
-    /// Fails if a column has changed even since [`structure_check`](Self::structure_check). The two
-    /// lists keep the server from opening other tables.
-    fn column_guard(&self) -> String {
-        let (target, staging) = (&self.target.name, self.staging);
-        let is = |name: &TableName| {
-            format!("(database = {} AND table = {})", quote::text(&name.database), quote::text(&name.table))
-        };
-        format!(
-            "SELECT throwIf(count() != 2 * uniqExact(name, type), 'the columns changed during the copy') \
-             FROM system.columns WHERE database IN ({}) AND table IN ({}) AND ({} OR {})",
-            quote::list([&target.database, &staging.database]),
-            quote::list([&target.table, &staging.table]),
-            is(target),
-            is(staging)
-        )
-    }
-
-    /// Whether the step returns with its delete still queued.
-    pub fn deletes_in_background(&self) -> bool {
-        self.step == Step::DeleteAttach || (self.step == Step::ReplacePartition && self.partitions.is_empty())
     }
 
     /// Fails unless staging is there, and whole.
@@ -206,104 +158,168 @@ impl Publication<'_> {
         format!("SELECT {check} FROM {}", self.staging.sql())
     }
 
-    /// The server folds each guard to a constant before it queues the delete, so that a guard
-    /// which fails stops the statement with nothing changed.
-    fn delete_command(&self, guards: impl IntoIterator<Item = String>) -> String {
-        let guards: String = guards.into_iter().map(|guard| format!(" AND ({guard}) = 0")).collect();
-        format!("DELETE WHERE {}{guards}", self.marked_scope())
+    /// A condition with marks by which `system.mutations` shows whose mutation it is, and of which try.
+    pub fn marked(&self, condition: &str) -> String {
+        let (scope, staging) = (self.prefix.label(MUTATION_MARK), quote::text(&self.staging.table));
+        format!("{condition}\n    AND ignore('{scope}', {staging}) = 0")
     }
 
-    /// The scope, with marks by which `system.mutations` shows whose delete it is, and of which try.
-    pub fn marked_scope(&self) -> String {
-        let (scope, staging) = (self.stem.label(MUTATION_MARK), quote::text(&self.staging.table));
-        format!("{} AND ignore('{scope}', {staging}) = 0", self.scope)
+    /// A command that changes nothing, and fails if staging is gone or its structure is not the target's.
+    fn structure_check(&self) -> Vec<String> {
+        attach(&self.staging, &["none".into()])
     }
 
-    /// One request, which the server completes without us. The delete must come first: it then
-    /// touches only the parts that were there before.
-    pub fn delete_and_attach(&self, server: &ClickhouseServer) -> String {
-        let mut commands = vec![self.delete_command([self.guard(), self.column_guard()])];
-        commands.extend(attach_commands(self.staging, self.partitions, server));
-        format!("ALTER TABLE {}\n  {}", self.target.name.sql(), commands.join(",\n  "))
-    }
-
-    /// The delete of the delete-then-insert step. Shards do not have our staging table. One that
-    /// we reach ourselves checks instead that our statement `sign_of_life` still runs there.
-    pub fn delete(&self, sign_of_life: Option<&str>) -> String {
-        let alive = |id: &str| {
-            let id = quote::text(id);
-            format!(
-                "SELECT throwIf(count() = 0, 'this run has gone') FROM system.processes WHERE query_id = {id}"
-            )
-        };
-        let (table, guard) = match (&self.target.shards, sign_of_life) {
-            (None, _) => (self.target.name.sql(), Some(self.guard())),
-            (Some(shards), Some(id)) => (shards.local.sql(), Some(alive(id))),
-            (Some(shards), None) => {
-                (format!("{} ON CLUSTER {}", shards.local.sql(), quote::name(&shards.cluster)), None)
-            }
-        };
-        format!("ALTER TABLE {table} {}", self.delete_command(guard))
-    }
-
-    /// [`insert`](Self::insert), without the rows that an earlier try has already put there.
-    pub fn insert_missing(&self) -> String {
-        let (columns, target) = (self.target.carried_names(), self.target.name.sql());
-        format!("{} EXCEPT SELECT {columns} FROM {target} WHERE {}", self.insert(), self.scope)
-    }
-
+    /// Inserts staging's rows into the target.
     pub fn insert(&self) -> String {
         self.target.carry(&self.target.name, &self.target.carried_names(), &self.staging.sql())
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::plan::work_tables::plain_engine;
-    use crate::schema::clickhouse::table::Engine;
+/// One try at publishing, with all that its statements depend on.
+#[derive(Clone)]
+pub struct Attempt {
+    pub publication: Publication,
+    pub state: TargetState,
+    pub server: Arc<ClickhouseServer>,
+    /// From 0. Each try has working tables of its own.
+    pub number: usize,
+    /// Why an earlier try gave the swap up.
+    pub swap_failed: Option<String>,
+    /// False once the server has denied a mask to this user.
+    pub may_mask: bool,
+    /// Whether no old row is left, so that any row in the scope is staging's.
+    pub is_deleted: bool,
+    /// Whether we reach each shard ourselves.
+    pub has_shard_urls: bool,
+}
 
-    /// No test server can run these engines, so their statements are pinned here.
-    #[test]
-    fn a_replicated_target_gets_local_staging_and_a_guarded_delete() {
-        for family in ["Replicated", "Shared"] {
-            let engine = Engine::parse(&format!(
-                "{family}ReplacingMergeTree('/t/{{shard}}', '{{replica}}', v) ORDER BY id \
-                 TTL at + toIntervalDay(1) SETTINGS replicated_deduplication_window = 9"
-            ));
-            let (name, staging) = (TableName::new("d", "t"), TableName::new("d", "s"));
-            let stem = Stem { table: "a".into(), tenant: "b".into(), run: "c".into() };
-            let target = TargetTable {
-                name,
-                uuid: String::new(),
-                engine,
-                comment: String::new(),
-                columns: Vec::new(),
-                definition: String::new(),
-                total_rows: None,
-                total_bytes: 0,
-                views: Vec::new(),
-                shards: None,
-            };
-            assert_eq!(
-                plain_engine(&target).sql(),
-                "ENGINE = MergeTree ORDER BY id SETTINGS enable_block_number_column = 0, \
-                 enable_block_offset_column = 0, non_replicated_deduplication_window = 0"
-            );
-            let publication = Publication {
-                step: Step::DeleteInsert,
-                target: &target,
-                stem: &stem,
-                staging: &staging,
-                scope: "org = 1",
-                rows: 7,
-                partitions: &[],
-            };
-            assert_eq!(
-                publication.delete(None),
-                "ALTER TABLE `d`.`t` DELETE WHERE org = 1 AND ignore('clickferry-a-b', 's') = 0 AND \
-                 (SELECT throwIf(count() != 7, 'staging is not as it was verified') FROM `d`.`s`) = 0"
-            );
+/// A step of publishing, with what it is for.
+pub struct Task {
+    pub purpose: String,
+    pub action: Action,
+}
+
+pub enum Action {
+    /// Lists of statements that leave the target's rows alone. The lists run side by side.
+    Prepare(Vec<Vec<String>>),
+    /// A mutation of one of our own tables, which is waited for.
+    Edit(TableName, String),
+    /// A query that gives 1 if the shadow holds what it should.
+    Verify(String),
+    /// Waits until merges have thinned out the target's parts.
+    AwaitMerges,
+    /// A mutation of the target that changes no row, and is given up if it does not run.
+    Probe(String),
+    /// Writes `publishing` to the ledger.
+    Announce,
+    /// Gives the swap up if the target has changed since it was observed.
+    ConfirmUnwritten,
+    /// A statement that changes the target. It names a working table, so that it cannot act late.
+    Change(String),
+    /// Waits for the mutation that the last change has queued.
+    AwaitDelete,
+    /// Deletes the scope wherever its rows are, and returns once a count shows that.
+    DeleteEverywhere,
+    /// Compares the scope's count with staging's.
+    Count,
+    /// A mutation that leaves the rows as readers see them. It is not waited for, and a refusal is only noted.
+    Tidy(String),
+    /// Waits for the old table's last writer, carries over what came late, and drops it.
+    Retire,
+}
+
+pub fn task(purpose: impl Into<String>, action: Action) -> Task {
+    Task { purpose: purpose.into(), action }
+}
+
+pub fn prepare(purpose: &str, statements: impl IntoIterator<Item = String>) -> Task {
+    task(purpose, Action::Prepare(vec![statements.into_iter().collect()]))
+}
+
+impl Attempt {
+    /// The way that this try takes. Where that is in place for want of a swap, also the reason.
+    pub fn way(&self) -> (Way, Option<String>) {
+        let is_one_step = self.server.attaches_all_at_once() || self.publication.partitions.len() < 2;
+        match (self.publication.way, swap::obstacle(self)) {
+            (Way::Swap, _) if self.state.affected.is_empty() && is_one_step => (Way::Attach, None),
+            (Way::Swap, Some(why)) => (Way::InPlace, Some(why)),
+            (way, _) => (way, None),
+        }
+    }
+
+    pub fn tasks(&self) -> Vec<Task> {
+        match self.way().0 {
+            Way::Rename | Way::Exchange => whole_table::tasks(self),
+            Way::ReplacePartition => partitions::tasks(self),
+            Way::Swap => swap::tasks(self),
+            Way::Attach | Way::InPlace => in_place::tasks(self),
+            Way::DeleteInsert => delete_insert::tasks(self),
+            Way::Versions => versions::tasks(self),
+        }
+    }
+
+    /// The exchange of tables that this try makes, if it makes one.
+    pub fn handover(&self) -> Option<Handover> {
+        match self.way().0 {
+            Way::Rename | Way::Exchange => Some(whole_table::handover(self)),
+            Way::Swap => Some(swap::handover(self)),
+            _ => None,
+        }
+    }
+
+    /// An ATTACH or a swap breaks off the table's merges. Were that to go on, parts would pile up.
+    fn await_merges(&self) -> Option<Task> {
+        self.state
+            .is_crowded()
+            .then(|| task("Let merges thin out the table's many parts.", Action::AwaitMerges))
+    }
+
+    /// Whether old rows can be masked. A mask would leave projections stale, and older servers
+    /// fail at it if a column is computed from an EPHEMERAL one.
+    pub fn masks(&self) -> bool {
+        let target = &self.publication.target;
+        self.may_mask
+            && !syntax::words(&target.definition).contains(&"PROJECTION")
+            && (self.server.at_least(26, 7) || !target.has_ephemeral())
+    }
+
+    /// For a dry run. The branch that a swap falls back on is marked as conditional.
+    pub fn statements(&self) -> Vec<Statement> {
+        let Publication { preparation, target, .. } = &self.publication;
+        let mut all = Statement::list(preparation.clone());
+        for Task { purpose, action } in self.tasks() {
+            let falls_back = matches!(action, Action::ConfirmUnwritten);
+            all.extend(Statement::group(&purpose, self.sql(action)));
+            if falls_back {
+                let in_place = Self { swap_failed: Some(String::new()), ..self.clone() };
+                let changes =
+                    in_place.tasks().into_iter().filter(|task| matches!(task.action, Action::Change(_)));
+                let statements = Statement::list(changes.take(1).flat_map(|task| in_place.sql(task.action)));
+                all.extend(
+                    statements.into_iter().map(|statement| Statement { conditional: true, ..statement }),
+                );
+            }
+        }
+        if let Some(first) = all.first_mut().filter(|_| !preparation.is_empty()) {
+            first.comment = format!("Make {} ready for the rows.", target.name);
+        }
+        all
+    }
+
+    fn sql(&self, action: Action) -> Vec<String> {
+        match action {
+            Action::Prepare(lists) => lists.concat(),
+            Action::Edit(_, sql) | Action::Probe(sql) | Action::Change(sql) | Action::Tidy(sql) => vec![sql],
+            Action::DeleteEverywhere => {
+                vec![delete_insert::delete(
+                    &self.publication,
+                    self.has_shard_urls.then_some("<a query of this run>"),
+                )]
+            }
+            Action::Retire => {
+                self.handover().map(|handover| handover.retirement(&self.server)).unwrap_or_default()
+            }
+            _ => Vec::new(),
         }
     }
 }

@@ -3,11 +3,13 @@
 use serde_json::{Value, json};
 
 use super::detail;
+use crate::execute::publishing::Published;
 use crate::plan::cast::Lossy;
 use crate::plan::columns::{ColumnPlan, Substitute};
-use crate::plan::copy::CopyPlan;
+use crate::plan::copy::{CopyPlan, Share};
 use crate::plan::create::might_create;
 use crate::plan::table::TablePlan;
+use crate::publish::{Way, in_place};
 
 /// Each substitution in a column, such as `NULL to 0`.
 pub fn substitutions(column: &ColumnPlan) -> Vec<String> {
@@ -71,7 +73,11 @@ pub fn summary(plan: &CopyPlan) -> Vec<String> {
     let details = [
         (
             "create",
-            if table.creates { format!("{target} {}", table.target.engine.sql()) } else { String::new() },
+            if table.creates {
+                format!("{target} {}", table.target.engine.sql().replace("\n ", ""))
+            } else {
+                String::new()
+            },
         ),
         ("add", names(table.added.iter().map(|column| column.name.as_str()).collect())),
         ("cast", cast.join("; ")),
@@ -110,23 +116,47 @@ pub fn skipped(plan: &TablePlan) -> Vec<&String> {
 pub const NO_SUCH_TENANT: &str = "no such tenant was found, on either side";
 
 /// Whether either side has a row of the tenant, where the source has `source_rows`. `None` for a whole table.
-pub fn tenant_found(plan: &CopyPlan, source_rows: u64) -> Option<bool> {
-    plan.scope.tenant.as_ref().map(|_| source_rows + plan.facts.old_rows > 0)
+pub fn tenant_found(share: &Share, source_rows: u64) -> Option<bool> {
+    share.tenant().map(|_| source_rows + share.facts.old_rows > 0)
 }
 
-pub fn no_such_tenant(plan: &CopyPlan, source_rows: u64) -> Option<&'static str> {
-    (tenant_found(plan, source_rows) == Some(false)).then_some(NO_SUCH_TENANT)
+/// Names the tenants that neither side has, given the source's rows of each share.
+pub fn not_found(plan: &CopyPlan, source_rows: &[u64]) -> Option<String> {
+    let absent = plan
+        .shares
+        .iter()
+        .zip(source_rows)
+        .filter(|(share, rows)| tenant_found(share, **rows) == Some(false));
+    let names = absent
+        .filter_map(|(share, _)| share.tenant())
+        .map(str::to_owned)
+        .reduce(|a, b| format!("{a}, {b}"))?;
+    Some(if plan.shares.len() == 1 { NO_SUCH_TENANT.into() } else { format!("{NO_SUCH_TENANT}: {names}") })
 }
 
-pub fn plan_json(plan: &CopyPlan) -> Value {
+/// Says what readers could see, unless that was only the old rows and then the new.
+pub fn publishing(published: Option<&Published>) -> Option<String> {
+    let text = match published? {
+        Published { in_place_because: Some(why), .. } => {
+            format!("in place, because {why}; {}", in_place::MEANWHILE)
+        }
+        Published { way: Way::DeleteInsert, .. } => {
+            "by delete, then insert; readers can see the rows missing meanwhile".into()
+        }
+        _ => return None,
+    };
+    Some(detail("publish", &text))
+}
+
+pub fn plan_json(plan: &CopyPlan, share: &Share) -> Value {
     json!({
         "target": plan.table.target.name.to_string(),
         "creates": plan.table.creates,
         "route": plan.route.route,
         "route_reason": plan.route.why,
         "ranges": plan.reading.ranges.len(),
-        "publish": plan.step.name(),
-        "replaced": plan.facts.old_rows,
+        "publish": plan.way,
+        "replaced": share.facts.old_rows,
         "columns": columns_json(&plan.table),
         "skipped": skipped(&plan.table),
         "notes": plan.notes(),

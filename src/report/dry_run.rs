@@ -1,34 +1,66 @@
-//! A plan as the SQL that it would send.
+//! A program as the SQL that it would send.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Format, casts, failure, print_json, print_text, scope_json};
+use super::{Format, casts, failure, print_json, print_text, shares_json};
+use crate::commands::copy::Preview;
 use crate::console::{number, rows};
-use crate::plan::copy::{CopyPlan, Statement, title};
-use crate::target::connection::PASSWORD_PARAMETER;
+use crate::plan::copy::{CopyPlan, Failed};
+use crate::plan::program::Statement;
+use crate::target::connection::{Connection, PASSWORD_PARAMETER};
 
-pub struct Previewed {
-    pub table: String,
-    pub tenant: Option<String>,
-    pub script: Result<Script>,
-}
+/// In lines.
+const PARAGRAPH: usize = 12;
 
 pub struct Script {
     pub plan: CopyPlan,
     pub statements: Vec<Statement>,
-    /// What the statements would do: as a line, and as fields for JSON.
+    /// What the statements would do: as a line, and as JSON fields for each share.
     pub outcome: String,
-    pub fields: Value,
+    pub fields: Vec<Value>,
 }
 
 impl Script {
-    pub fn of_copy(statements: Vec<Statement>, source_rows: u64, plan: CopyPlan) -> Self {
-        let absent =
-            casts::no_such_tenant(&plan, source_rows).map(|text| format!(": {text}")).unwrap_or_default();
+    pub fn of_copy(Preview { plan, rows: counts, statements }: Preview) -> Self {
+        let absent = casts::not_found(&plan, &counts).map(|text| format!(": {text}")).unwrap_or_default();
         let outcome =
-            format!("  {} would replace {}{absent}", rows(source_rows), number(plan.facts.old_rows));
-        Self { plan, statements, outcome, fields: json!({ "rows": source_rows }) }
+            format!("  {} would replace {}{absent}", rows(counts.iter().sum()), number(plan.old_rows()));
+        Self {
+            plan,
+            statements,
+            outcome,
+            fields: counts.iter().map(|rows| json!({ "rows": rows })).collect(),
+        }
+    }
+
+    pub fn text(&self) -> String {
+        let heading = [casts::summary(&self.plan), vec![self.outcome.clone()]].concat();
+        let (mut lines, mut follows_sql) = (vec![comment(&heading.join("\n"))], true);
+        for Statement { comment: about, server, sql, conditional, is_repeat } in &self.statements {
+            if !about.is_empty() {
+                // Short steps stand together.
+                let is_long = lines
+                    .iter()
+                    .rev()
+                    .take_while(|line| !line.is_empty())
+                    .flat_map(|text| text.lines())
+                    .count()
+                    > PARAGRAPH;
+                lines.extend((follows_sql && !is_repeat && is_long).then(String::new));
+                lines.push(comment(about));
+                follows_sql = *is_repeat;
+            }
+            if !sql.is_empty() && !is_repeat {
+                follows_sql = true;
+                lines.push(match (*server, conditional) {
+                    ("mysql", _) => comment(&format!("MySQL: {sql}")),
+                    (_, true) => comment(&format!("{sql};")),
+                    _ => format!("{sql};"),
+                });
+            }
+        }
+        lines.join("\n")
     }
 }
 
@@ -37,50 +69,40 @@ fn comment(text: &str) -> String {
     text.split(['\n', '\r']).map(|line| format!("-- {line}")).collect::<Vec<_>>().join("\n")
 }
 
-pub fn print(format: Format, settings: &str, previews: &[Previewed]) {
-    if previews.iter().any(|preview| preview.script.is_ok()) {
+pub fn print(format: Format, clickhouse: &Connection, scripts: &[Result<Script, Failed>]) {
+    let (count, settings) = clickhouse.settings();
+    if scripts.iter().any(Result::is_ok) {
         let heading = format!(
-            "A dry run: nothing was written. Where a statement has {PASSWORD_PARAMETER}, the password goes beside it."
+            "A dry run: nothing was written. Each statement runs under {count} settings, which --format json lists.\n\
+             Where one has {PASSWORD_PARAMETER}, the password goes beside it."
         );
-        print_text(format, &format!("{}\n{settings};", comment(&heading)));
+        print_text(format, &comment(&heading));
     }
-    for preview in previews {
-        match &preview.script {
-            Ok(script) => print_text(format, &text(script)),
-            Err(error) => failure(format, &title(&preview.table, preview.tenant.as_deref()), error),
+    for script in scripts {
+        match script {
+            Ok(script) => print_text(format, &format!("\n{}", script.text())),
+            Err(failed) => failure(format, &failed.title(), &failed.error),
         }
     }
     if format == Format::Json {
-        let scope = |preview: &Previewed| {
-            let fields = preview.script.as_ref().map(|script| {
-                let mut fields = casts::plan_json(&script.plan);
-                for (name, value) in script.fields.as_object().into_iter().flatten() {
-                    fields[name] = value.clone();
-                }
-                fields["statements"] = json!(script.statements);
-                fields
-            });
-            scope_json(&preview.table, preview.tenant.as_deref(), fields)
+        let fields = |script: &Script, at: usize| {
+            let mut fields = casts::plan_json(&script.plan, &script.plan.shares[at]);
+            script.fields[at]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .for_each(|(name, value)| fields[name] = value.clone());
+            // All tenants of a scope have the same statements, so they stand with the first.
+            fields["statements"] = script
+                .statements
+                .iter()
+                .filter(|statement| at == 0 && !statement.sql.is_empty())
+                .map(|statement| json!(statement))
+                .collect();
+            fields
         };
-        let ok = previews.iter().all(|preview| preview.script.is_ok());
-        print_json(
-            &json!({ "ok": ok, "dry_run": true, "settings": settings, "tables": previews.iter().map(scope).collect::<Vec<_>>() }),
-        );
+        let mut document = shares_json(scripts, |script| &script.plan, fields);
+        (document["dry_run"], document["settings"]) = (true.into(), settings.into());
+        print_json(&document);
     }
-}
-
-fn text(Script { plan, statements, outcome, .. }: &Script) -> String {
-    let heading = [casts::summary(plan), vec![outcome.clone()]].concat();
-    let mut lines = vec![String::new(), comment(&heading.join("\n"))];
-    for statement in statements {
-        if !statement.comment.is_empty() {
-            lines.extend([String::new(), comment(&statement.comment)]);
-        }
-        lines.push(if statement.server == "mysql" {
-            comment(&format!("MySQL: {}", statement.sql))
-        } else {
-            format!("{};", statement.sql)
-        });
-    }
-    lines.join("\n")
 }

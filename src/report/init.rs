@@ -14,6 +14,7 @@ use crate::plan::create::Probed;
 use crate::plan::drift::{self, DriftKind};
 use crate::plan::options::Allowed;
 use crate::plan::table::{Inspected, TablePlan};
+use crate::source::mysql::server::MysqlServer;
 
 /// Keys worth knowing of, each with an example and what it is for.
 type Offer = (&'static str, &'static str, &'static str);
@@ -58,6 +59,7 @@ const TABLES_HELP: &str = r#"# Without --table or --all, commands take the table
 #   columns.mail = { from = "LOWER(email)" }   a MySQL expression"#;
 
 pub struct Draft<'a> {
+    pub source: &'a MysqlServer,
     pub servers: Servers<'a>,
     pub mysql: Table,
     pub clickhouse: Table,
@@ -75,7 +77,7 @@ fn tenant_column(table: &Inspected) -> Option<&str> {
 
 impl Draft<'_> {
     pub fn to_toml(&self) -> String {
-        let Servers { mysql, clickhouse } = self.servers;
+        let (mysql, clickhouse) = (self.source, self.servers.clickhouse);
         let mut parts = vec![
             comment("Flags and CLICKFERRY_* variables beat this file. `clickferry doctor` checks it."),
             section("mysql", &mysql.version, &mysql.time_zone, &self.mysql, &MYSQL_OFFERS),

@@ -7,6 +7,8 @@ pub mod doctor;
 pub mod dry_run;
 pub mod find;
 pub mod init;
+#[cfg(test)]
+mod snapshots;
 pub mod status;
 pub mod sync;
 pub mod verify;
@@ -14,7 +16,9 @@ pub mod verify;
 use comfy_table::{CellAlignment, Table, presets};
 use serde_json::{Value, json};
 
+use crate::cancel::Interrupted;
 use crate::console;
+use crate::plan::copy::{CopyPlan, Failed, Share};
 use crate::problem::{hint_of, problem};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -54,11 +58,44 @@ pub fn annotate(format: Format, level: &str, title: &str, message: &str) {
 
 /// Reports the failure of one scope among several.
 pub fn failure(format: Format, title: &str, error: &anyhow::Error) {
+    if error.is::<Interrupted>() {
+        return console::warn(&format!("{title}: interrupted. {error}"));
+    }
     let cause = format!("{error:#}");
-    let table = title.split(", tenant ").next().unwrap_or(title);
-    let named = if cause.starts_with(table) { cause } else { format!("{title}: {cause}") };
+    // Some causes name their scope themselves.
+    let named = if cause.starts_with(title) { cause } else { format!("{title}: {cause}") };
     console::error(&problem(named, hint_of(error)));
     annotate(format, "error", title, &format!("{error:#}\n{}", hint_of(error)));
+}
+
+/// A JSON object for each tenant of each result, or for its whole table. `fields` gives those of a share.
+pub fn shares_json<T>(
+    results: &[Result<T, Failed>],
+    plan: fn(&T) -> &CopyPlan,
+    fields: impl Fn(&T, usize) -> Value,
+) -> Value {
+    let mut tables = Vec::new();
+    for result in results {
+        let (table, mut tenants): (_, Vec<Option<&str>>) = match result {
+            Ok(done) => {
+                (&plan(done).table.source().name, plan(done).shares.iter().map(Share::tenant).collect())
+            }
+            Err(failed) => {
+                (&failed.table, failed.tenants.iter().map(|tenant| Some(tenant.as_str())).collect())
+            }
+        };
+        tenants.resize(tenants.len().max(1), None);
+        for (at, tenant) in tenants.into_iter().enumerate() {
+            let mut object = scope_json(
+                table,
+                tenant,
+                result.as_ref().map(|done| fields(done, at)).map_err(|failed| &failed.error),
+            );
+            object["result"] = if result.is_ok() { "ok" } else { "failed" }.into();
+            tables.push(object);
+        }
+    }
+    json!({ "ok": results.iter().all(Result::is_ok), "tables": tables })
 }
 
 /// A scope's JSON object: its names, and either `fields` or the error.

@@ -31,7 +31,7 @@ pub fn print(format: Format, status: &Status) {
     parts.push(bullets(format, runs.into_iter().filter_map(trouble)));
     parts.extend(running(format, &status.running));
     let stale: Vec<String> = (status.scopes.iter().filter(|scope| scope.stale))
-        .map(|scope| title(&scope.table, scope.tenant.as_deref()))
+        .map(|scope| title(&scope.table, scope.tenant.as_slice()))
         .collect();
     let verdict = match &stale[..] {
         _ if status.ok => String::new(),
@@ -130,7 +130,7 @@ fn trouble(run: &Run) -> Option<String> {
         State::Failed => run.error.as_deref()?,
         _ => return None,
     };
-    let scope = title(&run.table, run.tenant.as_deref());
+    let scope = title(&run.table, run.tenant.as_slice());
     Some(format!("{scope}: {} {} ago: {why}", word(run.result), age(run.age_seconds)))
 }
 
@@ -149,7 +149,7 @@ fn running(format: Format, scopes: &[Running]) -> Vec<String> {
             |scope: &&Running| scopes.len() == 1 || matches!(scope.phase, Phase::Loading | Phase::Publishing);
         let lines = scopes.iter().filter(is_shown).map(|scope| {
             let indent = if format == Format::Markdown { "" } else { "  " };
-            format!("{indent}{}: {}", title(&scope.table, scope.tenant.as_deref()), progress(scope))
+            format!("{indent}{}: {}", title(&scope.table, &scope.tenants), progress(scope))
         });
         format!("{}\n{}", inert(format, &heading), bullets(format, lines)).trim_end().to_owned()
     };

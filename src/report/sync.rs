@@ -1,49 +1,80 @@
 //! The results of `sync`.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
+use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Format, casts, copy, detail, dry_run, failure, print_json, print_text, scope_json};
-use crate::cancel::Interrupted;
-use crate::commands::sync::decide::Decision;
-use crate::commands::sync::{Done, Preview, Scoped, Synced};
+use super::dry_run::Script;
+use super::{Format, casts, copy, detail, failure, print_json, print_text, shares_json};
+use crate::commands::sync::round::Tally;
+use crate::commands::sync::{Done, RoundPreview, Synced, Work};
 use crate::console::{self, number, rows};
-use crate::plan::copy::{CopyPlan, title};
+use crate::execute::publishing::Published;
+use crate::plan::copy::{CopyPlan, Failed, Share, title};
 use crate::plan::drift::{self, DriftKind};
 use crate::problem::hint_of;
 
-/// Reports a scope if it has failed.
-pub fn failed<T>(format: Format, scope: &Scoped<T>) {
-    if let Some(error) = scope.result.as_ref().err().filter(|error| !error.is::<Interrupted>()) {
-        failure(format, &title(&scope.table, scope.tenant.as_deref()), error);
+/// Reports a result if it is a failure.
+pub fn failed(format: Format, result: &Result<Synced, Failed>) {
+    if let Err(failed) = result {
+        failure(format, &failed.title(), &failed.error);
     }
 }
 
-/// Reports a scope as soon as it ends.
-pub fn one(format: Format, scope: &Scoped<Synced>) {
-    let Ok(synced) = &scope.result else { return failed(format, scope) };
+/// Reports a result as soon as it comes.
+pub fn one(format: Format, result: &Result<Synced, Failed>) {
+    let Ok(synced) = result else { return failed(format, result) };
     let lines = match &synced.done {
-        Done::Copied { why, copied } => [
-            casts::summary(&synced.plan),
-            vec![detail("sync", &format!("full copy, because {why}"))],
-            copy::outcome(&synced.plan, copied),
-        ]
-        .concat(),
-        Done::Applied { changed, rows: held, behind } => [format!(
-            "{}: {} changed, by {}, in {:.1} s; {}",
-            synced.plan.title(),
-            rows(*changed),
-            synced.by.as_deref().unwrap_or_default(),
-            synced.elapsed.as_secs_f64(),
-            casts::no_such_tenant(&synced.plan, *held + *changed)
-                .map_or_else(|| counts(*held, *behind), Into::into)
-        )]
-        .into_iter()
-        .chain(left_behind(&synced.plan).map(|columns| detail("skipped", &columns)))
-        .collect(),
+        Done::Copied(reasons, copied) => {
+            let reasons =
+                full_copies(&copied.plan, reasons).into_iter().map(|reason| detail("sync", &reason));
+            [casts::summary(&copied.plan), reasons.collect(), copy::outcome(copied)].concat()
+        }
+        Done::Applied(applied) => {
+            let (plan, by, seconds) =
+                (&applied.plan, synced.by.as_deref().unwrap_or_default(), synced.elapsed.as_secs_f64());
+            let line = |(share, tally): (&Share, &Tally)| {
+                let counted = match casts::tenant_found(share, tally.held + tally.changed) {
+                    Some(false) => casts::NO_SUCH_TENANT.into(),
+                    _ => counts(tally.target, tally.source.abs_diff(tally.target)),
+                };
+                format!(
+                    "{}: {} changed, by {by}, in {seconds:.1} s; {counted}",
+                    share_title(plan, share),
+                    rows(tally.changed)
+                )
+            };
+            let skipped = left_behind(plan).map(|columns| detail("skipped", &columns));
+            plan.shares
+                .iter()
+                .zip(&applied.tallies)
+                .map(line)
+                .chain(skipped)
+                .chain(casts::publishing(applied.published.as_ref()))
+                .collect()
+        }
     };
     print_text(format, &lines.join("\n"));
+}
+
+fn share_title(plan: &CopyPlan, share: &Share) -> String {
+    title(&plan.table.source().name, share.tenant().as_slice())
+}
+
+/// Each reason once. Where there are several, each says which tenants it is for.
+fn full_copies(plan: &CopyPlan, reasons: &[String]) -> Vec<String> {
+    let mut tenants = BTreeMap::<&String, Vec<&str>>::new();
+    plan.shares
+        .iter()
+        .zip(reasons)
+        .for_each(|(share, why)| tenants.entry(why).or_default().extend(share.tenant()));
+    let line = |(why, those): (&&String, &Vec<&str>)| match tenants.len() {
+        1 => format!("full copy, because {why}"),
+        _ => format!("full copy, because {why} ({})", title("", those).trim_start_matches(", ")),
+    };
+    tenants.iter().map(line).collect()
 }
 
 /// MySQL's columns that no round brings, unless the config has accepted that.
@@ -62,47 +93,57 @@ fn counts(held: u64, behind: u64) -> String {
     }
 }
 
-pub fn all(format: Format, finished: &[Scoped<Synced>]) {
+pub fn all(format: Format, results: &[Result<Synced, Failed>]) {
     if format == Format::Json {
-        print_json(&document(finished));
+        print_json(&shares_json(results, plan, fields));
     }
 }
 
-fn changed(synced: &Synced) -> u64 {
+fn plan(synced: &Synced) -> &CopyPlan {
     match &synced.done {
-        Done::Applied { changed, .. } => *changed,
-        Done::Copied { copied, .. } => copied.rows,
+        Done::Applied(applied) => &applied.plan,
+        Done::Copied(_, copied) => &copied.plan,
     }
 }
 
-fn document(finished: &[Scoped<Synced>]) -> Value {
-    let fields = |synced: &Synced| {
-        let (action, reason, held, behind) = match &synced.done {
-            Done::Applied { changed: 0, rows, behind } => ("unchanged", None, *rows, *behind),
-            Done::Applied { rows, behind, .. } => ("applied", None, *rows, *behind),
-            Done::Copied { why, copied } => {
-                ("full-copy", Some(why), copied.rows, copied.changing_by.unwrap_or(0))
-            }
-        };
-        json!({
-            "action": action,
-            "reason": reason,
-            "by": synced.by,
-            "changed": changed(synced),
-            "rows": held,
-            "tenant_found": casts::tenant_found(&synced.plan, held + changed(synced)),
-            "skipped": casts::skipped(&synced.plan.table),
-            "source_changing_by": (behind > 0).then_some(behind),
-            "seconds": synced.elapsed.as_secs_f64(),
-            "lag_seconds": synced.lag.as_secs_f64(),
-        })
+/// For one share: the rows that changed, the rows that there are, and how far a live source's count is off.
+fn figures(synced: &Synced, at: usize) -> (u64, u64, u64) {
+    match &synced.done {
+        Done::Applied(applied) => {
+            let Tally { changed, source, target, .. } = applied.tallies[at];
+            (changed, target, source.abs_diff(target))
+        }
+        Done::Copied(_, copied) => (copied.rows[at], copied.rows[at], copied.changing_by.unwrap_or(0)),
+    }
+}
+
+fn published(synced: &Synced) -> Option<&Published> {
+    match &synced.done {
+        Done::Applied(applied) => applied.published.as_ref(),
+        Done::Copied(_, copied) => copied.published.as_ref(),
+    }
+}
+
+fn fields(synced: &Synced, at: usize) -> Value {
+    let ((changed, held, behind), plan) = (figures(synced, at), plan(synced));
+    let (action, reason) = match &synced.done {
+        Done::Applied(_) => (if changed == 0 { "unchanged" } else { "applied" }, None),
+        Done::Copied(reasons, _) => ("full-copy", Some(&reasons[at])),
     };
-    let scope = |scope: &Scoped<Synced>| {
-        let mut object = scope_json(&scope.table, scope.tenant.as_deref(), scope.result.as_ref().map(fields));
-        object["result"] = if scope.result.is_ok() { "ok" } else { "failed" }.into();
-        object
-    };
-    json!({ "ok": finished.iter().all(|scope| scope.result.is_ok()), "tables": finished.iter().map(scope).collect::<Vec<_>>() })
+    json!({
+        "action": action,
+        "reason": reason,
+        "by": synced.by,
+        "changed": changed,
+        "rows": held,
+        "tenant_found": casts::tenant_found(&plan.shares[at], held + changed),
+        "skipped": casts::skipped(&plan.table),
+        "publish": published(synced).map(|published| published.way),
+        "in_place_because": published(synced).and_then(|published| published.in_place_because.as_ref()),
+        "source_changing_by": (behind > 0).then_some(behind),
+        "seconds": synced.elapsed.as_secs_f64(),
+        "lag_seconds": synced.lag.as_secs_f64(),
+    })
 }
 
 /// Under `--every`: one line in the log, or one line of JSON.
@@ -115,34 +156,50 @@ fn log_round(format: Format, round: u64, mut document: Value, text: &str) {
     console::log(&format!("{now} round {round}: {}", text.replace(['\n', '\r'], " ")));
 }
 
-pub fn round(format: Format, round: u64, finished: &[Scoped<Synced>], elapsed: Duration) {
-    let synced = || finished.iter().filter_map(|scope| scope.result.as_ref().ok());
-    for scope in synced() {
-        let (plan, held) = (&scope.plan, if let Done::Applied { rows, .. } = scope.done { rows } else { 0 });
-        let skipped =
-            left_behind(plan).map(|columns| format!("{}: skipped {columns}", plan.table.source().name));
-        let absent = casts::no_such_tenant(plan, held + changed(scope))
-            .map(|text| format!("{}: {text}", plan.title()));
-        skipped.iter().chain(&absent).for_each(|note| console::note(note));
-    }
-    let remark = |scope: &Scoped<Synced>| {
-        let remark = match scope.result.as_ref().map(|synced| &synced.done) {
-            Err(_) => "FAILED".into(),
-            Ok(Done::Copied { why, .. }) => format!("full copy, because {why}"),
-            Ok(Done::Applied { behind: 0, .. }) => return None,
-            Ok(Done::Applied { rows, behind, .. }) => counts(*rows, *behind),
+pub fn round(format: Format, round: u64, results: &[Result<Synced, Failed>], elapsed: Duration) {
+    let (mut total, mut remarks) = (0, String::new());
+    for result in results {
+        let synced = match result {
+            Ok(synced) => synced,
+            Err(failed) => {
+                remarks += &format!("; {}: FAILED", failed.title());
+                continue;
+            }
         };
-        Some(format!("; {}: {remark}", title(&scope.table, scope.tenant.as_deref())))
-    };
-    let lag = synced().map(|synced| synced.lag).max().map(|lag| format!(", lag {:.1} s", lag.as_secs_f64()));
+        let (plan, mut seen) = (plan(synced), Vec::new());
+        for (at, share) in plan.shares.iter().enumerate() {
+            let (changed, held, behind) = figures(synced, at);
+            if behind > 0 && matches!(synced.done, Done::Applied(_)) {
+                remarks += &format!("; {}: {}", share_title(plan, share), counts(held, behind));
+            }
+            total += changed;
+            seen.push(changed + held);
+        }
+        if let Done::Copied(reasons, _) = &synced.done {
+            remarks.extend(
+                full_copies(plan, reasons).iter().map(|reason| format!("; {}: {reason}", plan.title())),
+            );
+        }
+        let skipped = left_behind(plan).map(|columns| format!("skipped {columns}"));
+        let publishing = casts::publishing(published(synced))
+            .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "));
+        for note in [skipped, casts::not_found(plan, &seen), publishing].into_iter().flatten() {
+            console::note(&format!("{}: {note}", plan.title()));
+        }
+    }
+    let lag = results
+        .iter()
+        .flatten()
+        .map(|synced| synced.lag)
+        .max()
+        .map(|lag| format!(", lag {:.1} s", lag.as_secs_f64()));
     let text = format!(
-        "{} changed in {:.1} s{}{}",
-        rows(synced().map(changed).sum()),
+        "{} changed in {:.1} s{}{remarks}",
+        rows(total),
         elapsed.as_secs_f64(),
-        lag.unwrap_or_default(),
-        finished.iter().filter_map(remark).collect::<String>()
+        lag.unwrap_or_default()
     );
-    log_round(format, round, document(finished), &text);
+    log_round(format, round, shares_json(results, plan, fields), &text);
 }
 
 /// A round that failed before it came to any scope.
@@ -153,39 +210,29 @@ pub fn lost_round(format: Format, round: u64, error: &anyhow::Error) {
     log_round(format, round, document, "FAILED; the next round tries again");
 }
 
-pub fn dry_run(format: Format, settings: &str, previews: Vec<Scoped<Preview>>) {
-    let shown = previews.into_iter().map(|scope| {
-        let script = scope.result.map(|Preview { plan, decision, compares_content, statements }| {
-            let (action, reason, changed, line) = match &decision {
-                Decision::Unchanged => {
-                    ("unchanged", None, Some(0), "nothing changed; the counts would be compared".into())
-                }
-                Decision::Apply(patch) => (
-                    "apply",
-                    None,
-                    Some(patch.changed),
-                    format!("{} changed, by the binlog, and would be applied", rows(patch.changed)),
-                ),
-                Decision::Compare(comparison, _) => (
-                    "compare",
-                    None,
-                    None,
-                    format!(
-                        "keys and {} would be compared, and the rows that differ applied",
-                        comparison.name()
-                    ),
-                ),
-                Decision::Copy(why) => ("full-copy", Some(why), None, format!("full copy, because {why}")),
-            };
-            let line = if compares_content && reason.is_none() {
-                line + ", with a checksum at the end"
-            } else {
-                line
-            };
-            let fields = json!({ "action": action, "reason": reason, "changed": changed });
-            dry_run::Script { plan, statements, outcome: detail("sync", &line), fields }
-        });
-        dry_run::Previewed { table: scope.table, tenant: scope.tenant, script }
-    });
-    dry_run::print(format, settings, &shown.collect::<Vec<_>>());
+pub fn script(RoundPreview { plan, work, compares_content, statements }: RoundPreview) -> Script {
+    let field = |action: &str, reason: Option<&String>, changed: Option<u64>| json!({ "action": action, "reason": reason, "changed": changed });
+    let (line, fields) = match &work {
+        Work::Apply(changed) => (
+            match changed.iter().sum() {
+                0 => "nothing changed; the counts would be compared".into(),
+                all => format!("{} changed, by the binlog, and would be applied", rows(all)),
+            },
+            changed
+                .iter()
+                .map(|&keys| field(if keys == 0 { "unchanged" } else { "apply" }, None, Some(keys)))
+                .collect(),
+        ),
+        Work::Compare(what) => (
+            format!("keys and {what} would be compared, and the rows that differ applied"),
+            vec![field("compare", None, None); plan.shares.len()],
+        ),
+        Work::Copy(reasons) => (
+            full_copies(&plan, reasons).join("; "),
+            reasons.iter().map(|why| field("full-copy", Some(why), None)).collect(),
+        ),
+    };
+    let outcome =
+        detail("sync", &(line + if compares_content { ", with a checksum at the end" } else { "" }));
+    Script { plan, statements, outcome, fields }
 }

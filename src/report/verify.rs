@@ -10,7 +10,7 @@ use crate::plan::copy::title;
 
 pub fn print(format: Format, verified: &[Verified]) {
     for scope in verified {
-        let title = title(&scope.table, scope.tenant.as_deref());
+        let title = title(&scope.table, scope.tenant.as_slice());
         match &scope.result {
             Ok(comparison) => {
                 let text = describe(comparison);

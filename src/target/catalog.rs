@@ -69,10 +69,14 @@ impl Catalog {
 pub const IN_LOCAL_DATABASE: &str = "database IN (SELECT name FROM system.databases WHERE name = currentDatabase() \
     OR (engine IN ('Atomic', 'Ordinary', 'Replicated', 'Shared', 'Overlay') AND name != 'system'))";
 
+/// A table's uuid in `system.tables`. The default database of an embedded server shows it only in the path.
+pub const UUID: &str =
+    "if(empty(uuid), extract(arrayStringConcat(data_paths), '/store/.../([0-9a-f-]{36})'), toString(uuid))";
+
 fn tables(clickhouse: &Connection, names: &[String]) -> Result<BTreeMap<TableName, TargetTable>> {
     let rows = clickhouse.rows(&format!(
         "SELECT database, name, if(engine_full = '', engine, engine_full), comment, create_table_query, total_rows, \
-         total_bytes, toJSONString(arrayZip(dependencies_database, dependencies_table)), toString(uuid) \
+         total_bytes, toJSONString(arrayZip(dependencies_database, dependencies_table)), {UUID} \
          FROM system.tables WHERE name IN ({}) AND {IN_LOCAL_DATABASE}",
         quote::list(names)
     ))?;

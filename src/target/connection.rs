@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::http::{self, ClickhouseEndpoint, RUNTIME, classify};
 use super::relay::Relay;
 use super::settings::{ALWAYS_LIFTED, LIFTED_TO_GREET, Need, PINNED, Pins, TUNED};
-use crate::problem::{Lost, is_lost, nearest_hint, problem, server_code};
+use crate::problem::{Lost, ProblemKind, is_lost, kind_of, nearest_hint, problem, server_code};
 use crate::row::{Row, single};
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::ClickhouseServer;
@@ -110,7 +110,7 @@ impl Connection {
         }
         self.ask_about_server().or_else(|error| {
             let is_refused = server_code(&error).is_some_and(|code| AUTHENTICATION_FAILED.contains(&code));
-            if is_refused || is_lost(&error) {
+            if is_refused || is_lost(&error) || kind_of(&error).is_some() {
                 return Err(error);
             }
             for name in LIFTED_TO_GREET {
@@ -131,15 +131,21 @@ impl Connection {
              toJSONString((SELECT groupArray(name) FROM system.databases)), queryID() FROM system.settings"
         );
         let row = single(self.request(sql).within(PATIENCE).rows()?)?;
-        let server =
-            ClickhouseServer { version: row.text(0), time_zone: row.text(1), wide_dates: row.text(2) == "1" };
+        let (version, is_relayed) = (row.text(0), !row.text(5).starts_with(&self.prefix));
+        let drops_at_once = !is_relayed && crate::version::at_least(&version, &[26, 7]);
+        let server = ClickhouseServer {
+            version,
+            time_zone: row.text(1),
+            wide_dates: row.text(2) == "1",
+            drops_at_once,
+        };
         let settings: Vec<Vec<Option<String>>> = serde_json::from_str(&row.text(3))?;
         ensure!(!settings.is_empty(), "ClickHouse cut its answer short");
         Ok(Greeting {
             server,
             settings: settings.into_iter().map(Row).collect(),
             databases: serde_json::from_str(&row.text(4))?,
-            is_relayed: !row.text(5).starts_with(&self.prefix),
+            is_relayed,
         })
     }
 
@@ -150,6 +156,15 @@ impl Connection {
             return Err(problem(
                 format!("the ClickHouse user `{user}` is read-only"),
                 "use a user whose profile has readonly = 0; `diff`, `verify` and `--dry-run` work with this one",
+            ));
+        }
+        if need == Need::Writing && self.relay.is_some_and(|relay| !relay.shows_statements) {
+            return Err(problem(
+                format!(
+                    "the proxy at {} hides our statements, so runs could not be kept apart",
+                    self.endpoint.address()
+                ),
+                "use ClickHouse's own HTTP port, or let the proxy pass query_id on; `diff`, `verify` and `--dry-run` work through this one",
             ));
         }
         match self.pins.locked.iter().find(|(.., needed)| *needed == need) {
@@ -168,13 +183,18 @@ impl Connection {
         self.pins.held.iter().any(|(name, _)| *name == setting)
     }
 
-    /// The settings that statements run under, as a statement.
-    pub fn settings_sql(&self) -> String {
+    /// Whether the user has these privileges. `None` where the server is too old for CHECK GRANT.
+    pub fn holds(&self, privileges: &str, object: &str) -> Option<bool> {
+        Some(self.row(&format!("CHECK GRANT {privileges} ON {object}")).ok()?.get(0) == Some("1"))
+    }
+
+    /// How many settings statements run under, and those as a statement.
+    pub fn settings(&self) -> (usize, String) {
         let assignments = self.pins.held.iter().map(|(name, value)| match value.parse::<u64>() {
             Ok(number) => format!("{name} = {number}"),
             Err(_) => format!("{name} = {}", quote::text(value)),
         });
-        format!("SET {}", assignments.collect::<Vec<_>>().join(", "))
+        (self.pins.held.len(), format!("SET {}", assignments.collect::<Vec<_>>().join(", ")))
     }
 
     /// Whether answers take as long as only a network makes them, even if the address is local.
@@ -217,12 +237,17 @@ impl Connection {
         self.rows(sql).map(drop)
     }
 
+    /// Sends each statement once. None is broken off: a CREATE could then land after the clearing up.
+    pub fn send_each(&self, statements: &[String]) -> Result<()> {
+        cancel::shielded(|| statements.iter().try_for_each(|sql| self.request(sql).rows().map(drop)))
+    }
+
     /// Sends a statement again and again in the background, until it fails or the task is aborted.
     /// `pause` gives the wait before each, from the time so far.
     pub fn repeat(
         &self,
         sql: String,
-        pause: fn(Duration) -> Duration,
+        pause: impl Fn(Duration) -> Duration + Send + 'static,
     ) -> tokio::task::JoinHandle<Result<()>> {
         let (connection, started) = (self.clone(), Instant::now());
         RUNTIME.spawn(async move {
@@ -328,13 +353,6 @@ impl Request<'_> {
             .fold(self, |request, (name, value)| request.setting(name, value))
     }
 
-    /// Has the server end the statement after so long, unless the profile has a limit of its own.
-    pub fn stop_after(self, seconds: u64) -> Self {
-        const LIMIT: &str = "max_execution_time";
-        let is_free = self.connection.pins.held.iter().any(|(name, value)| *name == LIMIT && value == "0");
-        if is_free { self.setting(LIMIT, seconds) } else { self }
-    }
-
     pub fn within(mut self, deadline: Duration) -> Self {
         self.deadline = Some(deadline);
         self
@@ -399,7 +417,7 @@ fn unreachable(endpoint: &ClickhouseEndpoint, error: anyhow::Error) -> anyhow::E
             "let that user change the setting, or take it out of the profile",
         ),
         Some(_) => error,
-        None if why.contains("certificate") => problem(
+        None if kind_of(&error) == Some(ProblemKind::Certificate) => problem(
             format!("cannot trust ClickHouse at {address}: {why}"),
             "give the CA that signed its certificate with --clickhouse-ca or ca_file, and use the host name on the certificate",
         ),

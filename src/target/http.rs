@@ -15,7 +15,7 @@ use rustls::pki_types::pem::PemObject;
 use tokio::runtime::{Builder, Runtime};
 use url::Url;
 
-use crate::problem::{Lost, Rejected, problem};
+use crate::problem::{Lost, Problem, ProblemKind, Rejected, problem};
 use crate::secret::{Password, scrub};
 
 pub static RUNTIME: LazyLock<Runtime> =
@@ -104,7 +104,13 @@ pub fn classify(error: Error) -> anyhow::Error {
     let reply = match error {
         Error::BadResponse(reply) => reply,
         Error::Network(_) | Error::TimedOut => {
-            let why = anyhow!(error).root_cause().to_string();
+            let error = anyhow!(error);
+            let why = error.root_cause().to_string();
+            if error.chain().any(is_untrusted) {
+                return Problem::new(why, "check ClickHouse's certificate")
+                    .of_kind(ProblemKind::Certificate)
+                    .into();
+            }
             return Lost(format!("the connection to ClickHouse failed: {why}")).into();
         }
         other => return anyhow!("ClickHouse: {}", scrub(&other.to_string())),
@@ -129,4 +135,12 @@ pub fn classify(error: Error) -> anyhow::Error {
         return Lost(format!("ClickHouse is busy: {message}")).into();
     }
     Rejected { server: "ClickHouse", code, message }.into()
+}
+
+/// The TLS library's error comes wrapped in I/O errors, which do not give it as their source.
+fn is_untrusted(error: &(dyn std::error::Error + 'static)) -> bool {
+    match error.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref()) {
+        Some(inner) => is_untrusted(inner),
+        None => matches!(error.downcast_ref(), Some(rustls::Error::InvalidCertificate(_))),
+    }
 }

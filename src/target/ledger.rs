@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Number, Value};
 
 use super::connection::{Connection, UNKNOWN_TABLE};
-use crate::plan::rules::Rules;
+use super::history::History;
 use crate::plan::saved::Saved;
 use crate::problem::server_code;
-use crate::publish::Step;
+use crate::publish::Way;
 use crate::row::Row;
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::TableName;
@@ -54,7 +54,7 @@ pub struct Entry {
     pub source_table: String,
     pub route: String,
     #[serde(deserialize_with = "known")]
-    pub step: Option<Step>,
+    pub step: Option<Way>,
     /// The scope's rows after the run, and before it.
     pub rows: u64,
     pub replaced: u64,
@@ -114,12 +114,8 @@ impl Ledger {
         Self { clickhouse: clickhouse.clone(), table, exists: AtomicBool::new(false) }
     }
 
-    pub fn write(&self, entry: &Entry) -> Result<()> {
-        self.write_all(std::slice::from_ref(entry))
-    }
-
     /// A row written twice, after a dropped connection, does no harm.
-    pub fn write_all(&self, entries: &[Entry]) -> Result<()> {
+    pub fn write(&self, entries: &[Entry]) -> Result<()> {
         if entries.is_empty() {
             return Ok(());
         }
@@ -165,7 +161,7 @@ impl Ledger {
             "target_database = {} AND (target_table IN ({names}) OR source_table IN ({names}))",
             quote::text(&self.clickhouse.endpoint.database)
         );
-        Ok(History(self.read(&condition, "LIMIT 1 BY target_table, tenant, result")?))
+        Ok(History::new(self.read(&condition, "LIMIT 1 BY target_table, tenant, result")?))
     }
 }
 
@@ -181,79 +177,6 @@ fn entry(row: &Row) -> Result<Entry> {
     };
     let fields = [("at_micros", "UInt64")].into_iter().chain(COLUMNS).enumerate().filter_map(field);
     Ok(serde_json::from_value(Value::Object(fields.collect()))?)
-}
-
-/// Ledger rows, newest first.
-#[derive(Debug, Clone, Default)]
-pub struct History(pub Vec<Entry>);
-
-impl History {
-    pub fn last(&self, target: &TableName, tenant: Option<&str>, result: Outcome) -> Option<&Entry> {
-        self.0.iter().find(|entry| {
-            entry.result == result && entry.tenant.as_deref() == tenant && entry.target() == *target
-        })
-    }
-
-    /// The copies whose rows may be in the table now: for each scope the last that finished, and
-    /// any later one that died while publishing. A finished whole-table copy ends all before it.
-    fn standing(&self, target: &TableName) -> impl Iterator<Item = &Entry> {
-        let finished = move |tenant: Option<&str>| {
-            self.last(target, tenant, Outcome::Ok).map_or(0, |entry| entry.at_micros)
-        };
-        let since = finished(None);
-        self.0.iter().filter(move |entry| {
-            matches!(entry.result, Outcome::Ok | Outcome::Publishing)
-                && entry.target() == *target
-                && entry.at_micros >= since.max(finished(entry.tenant.as_deref()))
-        })
-    }
-
-    /// The most rows that our copies can have left in the table.
-    pub fn own_rows(&self, target: &TableName) -> u64 {
-        let mut added = std::collections::HashMap::new();
-        for entry in self.standing(target) {
-            let rows = i128::from(entry.rows) - i128::from(entry.inherited);
-            let rows = if entry.result == Outcome::Ok { rows } else { rows.max(0) };
-            added.entry(&entry.tenant).and_modify(|most: &mut i128| *most = rows.max(*most)).or_insert(rows);
-        }
-        added.values().sum::<i128>().try_into().unwrap_or(0)
-    }
-
-    /// For a tenant's next entry: how many of `old_rows` the last whole-table copy accounts for.
-    pub fn inherited(&self, target: &TableName, tenant: &str, old_rows: u64) -> u64 {
-        let of = |tenant| self.standing(target).find(|entry| entry.tenant.as_deref() == tenant);
-        of(Some(tenant)).map(|entry| entry.inherited).or(of(None).map(|_| old_rows)).unwrap_or(0)
-    }
-
-    /// The finished copies that the rows of a scope are from.
-    pub fn fillers(&self, target: &TableName, tenant: Option<&str>) -> Vec<&Entry> {
-        let finished = || self.standing(target).filter(|entry| entry.result == Outcome::Ok);
-        let of = |tenant: Option<&str>| finished().find(|entry| entry.tenant.as_deref() == tenant);
-        match tenant {
-            Some(_) => of(tenant).or(of(None)).into_iter().collect(),
-            None => finished().collect(),
-        }
-    }
-
-    /// The rules that a copy of the scope follows on: its own; or else the table's latest; or else
-    /// those under which the source last went into another table.
-    pub fn rules(&self, target: &TableName, tenant: Option<&str>, source_table: &str) -> Vec<Rules> {
-        let mut entries = self.fillers(target, tenant);
-        if entries.is_empty() {
-            let has_source =
-                |entry: &&Entry| entry.result == Outcome::Ok && entry.source_table == source_table;
-            entries.extend(self.standing(target).next().or_else(|| self.0.iter().find(has_source)));
-        }
-        let mut rules: Vec<Rules> = entries.iter().filter_map(|entry| Some(entry.saved()?.rules)).collect();
-        rules.dedup();
-        rules
-    }
-
-    /// Whether the scope's last copy was a first load that died while publishing.
-    pub fn died_in_first_load(&self, target: &TableName, tenant: Option<&str>) -> bool {
-        let last = self.standing(target).find(|entry| entry.tenant.as_deref() == tenant);
-        last.is_some_and(|entry| entry.result == Outcome::Publishing && entry.replaced == 0)
-    }
 }
 
 pub fn unix_seconds() -> u64 {

@@ -1,9 +1,10 @@
-//! Keeping two runs off one scope.
+//! Keeping two runs off one scope, and letting runs take turns at publishing into one table.
 //!
 //! A run holds a slow SELECT open on ClickHouse, whose text lists its scopes. It announces itself
 //! so, then looks for others, and goes ahead only if it sees no rival. The server ends the SELECT
 //! when its client dies, so a lock needs no clearing up and no timeout.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -13,9 +14,12 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 
+use super::Target;
 use super::connection::{Connection, query_prefix};
 use super::http::RUNTIME;
+use super::mutations::Wait;
 use crate::cancel;
+use crate::plan::work_tables::fingerprint;
 use crate::problem::{Lost, Problem};
 use crate::row::Row;
 use crate::schema::clickhouse::table::TableName;
@@ -32,26 +36,64 @@ const MARK: &str = "\n-- claim ";
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claimed {
     pub target: TableName,
-    pub tenant: Option<String>,
+    /// Empty for the whole table.
+    pub tenants: BTreeSet<String>,
     /// Set when it is not one of the default columns.
     pub tenant_column: Option<String>,
 }
 
 impl Claimed {
-    fn overlaps(&self, other: &Self) -> bool {
-        let apart = self.tenant.is_some()
-            && other.tenant.is_some()
-            && self.tenant != other.tenant
-            && self.tenant_column == other.tenant_column;
-        self.target == other.target && !apart
+    /// The part of this scope that lies in the other too.
+    fn overlap(&self, other: &Self) -> Option<Self> {
+        if self.target != other.target {
+            return None;
+        }
+        if self.tenants.is_empty() || other.tenants.is_empty() || self.tenant_column != other.tenant_column {
+            return Some(self.clone());
+        }
+        let tenants = &self.tenants & &other.tenants;
+        (!tenants.is_empty()).then(|| Self { tenants, ..self.clone() })
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub run: String,
     pub who: String,
     pub scopes: Vec<Claimed>,
+    /// Whether it is for the turn to publish into its one table. That rivals only other turns.
+    pub is_turn: bool,
+}
+
+impl Claim {
+    fn label(&self) -> String {
+        match self.scopes.first().filter(|_| self.is_turn) {
+            Some(scope) => format!("hold-{}", fingerprint(&scope.target.sql())),
+            None => "hold-scopes".into(),
+        }
+    }
+
+    /// Each part of this claim that another run holds, with that run.
+    fn rivals<'a>(&self, holders: &'a [Holder]) -> Vec<(Claimed, &'a Claim)> {
+        let others = holders.iter().map(|holder| &holder.claim);
+        let others = others.filter(|other| other.run != self.run && other.is_turn == self.is_turn);
+        let held = others.flat_map(|other| other.scopes.iter().map(move |held| (held, other)));
+        held.flat_map(|(held, other)| {
+            self.scopes.iter().filter_map(move |scope| Some((scope.overlap(held)?, other)))
+        })
+        .collect()
+    }
+
+    fn give_up(&mut self, taken: &Claimed) -> bool {
+        let Some(at) = self.scopes.iter().position(|scope| scope.overlap(taken).is_some()) else {
+            return false;
+        };
+        self.scopes[at].tenants.retain(|tenant| !taken.tenants.contains(tenant));
+        if self.scopes[at].tenants.is_empty() {
+            self.scopes.remove(at);
+        }
+        true
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -90,14 +132,18 @@ impl Hold {
             LEASE_SECONDS * 20,
             serde_json::to_string(claim)?
         );
-        let id = clickhouse.query_id("hold");
+        let id = clickhouse.query_id(&claim.label());
         let request = clickhouse.request(sql).id(&id).setting("max_block_size", 1).setting("readonly", 2);
         Ok(Self { id, task: request.setting("cancel_http_readonly_queries_on_client_close", 1).spawn() })
     }
 
     /// A hold on no scope, by which another server can tell that we are still there.
     pub fn sign_of_life(server: &Connection, run: &str) -> Result<Self> {
-        Ok(Self::announce(server, &Claim { run: run.into(), who: String::new(), scopes: Vec::new() })?.0)
+        Ok(Self::announce(
+            server,
+            &Claim { run: run.into(), who: String::new(), scopes: Vec::new(), is_turn: false },
+        )?
+        .0)
     }
 
     /// Starts a hold, and returns once the server shows it, with all that it shows.
@@ -106,11 +152,10 @@ impl Hold {
             let (mut hold, started) = (Self::start(clickhouse, claim)?, Instant::now());
             loop {
                 let holders = holders(clickhouse)?;
-                if holders.iter().any(|holder| {
-                    holder.claim.run == claim.run
-                        && holder.claim.scopes == claim.scopes
-                        && holder.seconds <= started.elapsed().as_secs_f64()
-                }) {
+                if holders
+                    .iter()
+                    .any(|holder| holder.claim == *claim && holder.seconds <= started.elapsed().as_secs_f64())
+                {
                     return Ok((hold, holders));
                 }
                 if hold.task.is_finished() {
@@ -142,55 +187,59 @@ pub struct Lock {
     pub denied: Vec<(Claimed, Problem)>,
 }
 
-fn rival<'a>(holders: &'a [Holder], run: &str, scope: &Claimed) -> Option<&'a Holder> {
-    holders
-        .iter()
-        .find(|holder| holder.claim.run != run && holder.claim.scopes.iter().any(|held| held.overlaps(scope)))
-}
-
-fn held_by(holder: &Holder, scope: &Claimed) -> Problem {
+fn held_by(holder: &Claim, scope: &Claimed) -> Problem {
     Problem::new(
-        format!("{} is being copied by {}, run {}", scope.target, holder.claim.who, holder.claim.run),
+        format!("{} is being copied by {}, run {}", scope.target, holder.who, holder.run),
         "wait for that run to end; `clickferry status` shows its progress",
     )
 }
 
 impl Lock {
-    pub fn acquire(clickhouse: &Connection, mut claim: Claim) -> Result<Self> {
-        // Where a statement cannot see even itself, a hold would be seen by no one.
-        if clickhouse.relay.is_some_and(|relay| !relay.shows_statements) {
-            crate::console::note(
-                "this ClickHouse does not list running statements, so runs cannot be kept apart: start no other on these tables meanwhile",
-            );
-            let (clickhouse, lapsed) = (clickhouse.clone(), Arc::default());
-            return Ok(Self { clickhouse, claim, lapsed, keeper: None, denied: Vec::new() });
-        }
-        let (started, mut looks, mut denied) = (Instant::now(), 0, Vec::new());
+    /// Takes those of the scopes that no other run holds.
+    pub fn scopes(target: &Target, scopes: &[Claimed]) -> Result<Self> {
+        Self::acquire(target, scopes.into(), false)
+    }
+
+    /// Waits until no other run is publishing into the table.
+    pub fn turn(target: &Target, table: &TableName) -> Result<Self> {
+        Self::acquire(
+            target,
+            vec![Claimed { target: table.clone(), tenants: BTreeSet::new(), tenant_column: None }],
+            true,
+        )
+    }
+
+    fn acquire(target: &Target, scopes: Vec<Claimed>, is_turn: bool) -> Result<Self> {
+        let clickhouse = &target.clickhouse;
+        let mut claim = Claim { run: target.run.clone(), who: target.who.clone(), scopes, is_turn };
+        let (started, mut looks, mut denied, mut wait) = (Instant::now(), 0, Vec::new(), Wait::new());
         let (hold, mut seen) = Hold::announce(clickhouse, &claim)?;
         let mut hold = Some(hold);
         let hold = loop {
-            let rivals: Vec<(Claimed, &Holder)> = claim
-                .scopes
-                .iter()
-                .filter_map(|scope| Some((scope.clone(), rival(&seen, &claim.run, scope)?)))
-                .collect();
-            if !rivals.is_empty() && (started.elapsed() < GRACE || looks < FEWEST_LOOKS) {
+            let rivals = claim.rivals(&seen);
+            if let Some((scope, rival)) =
+                rivals.first().filter(|_| is_turn || started.elapsed() < GRACE || looks < FEWEST_LOOKS)
+            {
                 looks += 1;
                 // Of two that see each other, the later steps back, so that one of them wins.
-                let first = seen.iter().find(|holder| {
-                    holder.claim.run == claim.run
-                        || rivals.iter().any(|(_, rival)| rival.claim.run == holder.claim.run)
-                });
-                hold = hold.filter(|_| first.is_some_and(|holder| holder.claim.run == claim.run));
-                cancel::sleep(Duration::from_millis(25))?;
+                let is_contender =
+                    |other: &&Claim| **other == claim || rivals.iter().any(|(_, rival)| rival == other);
+                let first = seen.iter().map(|holder| &holder.claim).find(is_contender);
+                hold = hold.filter(|hold| first == Some(&claim) && !hold.task.is_finished());
+                wait.pause(|| {
+                    format!("waiting for {}, run {}, to publish into {}", rival.who, rival.run, scope.target)
+                })?;
                 seen = holders(clickhouse)?;
                 continue;
             }
             if let Some(hold) = hold.take().filter(|_| rivals.is_empty()) {
                 break hold;
             }
-            claim.scopes.retain(|scope| !rivals.iter().any(|(taken, _)| taken == scope));
-            denied.extend(rivals.iter().map(|(scope, holder)| (scope.clone(), held_by(holder, scope))));
+            let rivals: Vec<_> =
+                rivals.into_iter().map(|(scope, rival)| (held_by(rival, &scope), scope)).collect();
+            denied.extend(
+                rivals.into_iter().filter(|(_, scope)| claim.give_up(scope)).map(|(why, scope)| (scope, why)),
+            );
             let announced = Hold::announce(clickhouse, &claim)?;
             (hold, seen) = (Some(announced.0), announced.1);
         };
@@ -201,25 +250,25 @@ impl Lock {
         Ok(Self { clickhouse: clickhouse.clone(), claim, lapsed, keeper: Some((stop, keeper)), denied })
     }
 
-    pub fn scopes(&self) -> &[Claimed] {
+    pub fn held(&self) -> &[Claimed] {
         &self.claim.scopes
     }
 
-    /// Fails if another run took the scope while our hold was down.
-    pub fn confirm(&self, target: &TableName, tenant: Option<&str>) -> Result<()> {
+    /// Fails if another run took some of these rows while our hold was down.
+    pub fn confirm(&self, target: &TableName, tenants: &[String]) -> Result<()> {
         if !self.lapsed.load(Ordering::Relaxed) {
             return Ok(());
         }
         let (_hold, holders) = Hold::announce(&self.clickhouse, &self.claim)?;
-        let ours = self
-            .claim
-            .scopes
-            .iter()
-            .filter(|scope| scope.target == *target && scope.tenant.as_deref() == tenant);
-        match ours.filter_map(|scope| Some(held_by(rival(&holders, &self.claim.run, scope)?, scope))).next() {
-            Some(taken) => Err(taken.into()),
-            None => Ok(()),
-        }
+        let concerns = |(taken, _): &(Claimed, &Claim)| {
+            taken.target == *target
+                && (tenants.is_empty() || tenants.iter().any(|tenant| taken.tenants.contains(tenant)))
+        };
+        self.claim
+            .rivals(&holders)
+            .into_iter()
+            .find(concerns)
+            .map_or(Ok(()), |(taken, rival)| Err(held_by(rival, &taken).into()))
     }
 }
 
@@ -246,6 +295,6 @@ impl Drop for Lock {
             keeper.join().ok();
         }
         // The server would notice the closed connection only after a moment.
-        self.clickhouse.kill(&format!("{}hold-", query_prefix(&self.claim.run)));
+        self.clickhouse.kill(&format!("{}{}-", query_prefix(&self.claim.run), self.claim.label()));
     }
 }

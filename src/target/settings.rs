@@ -56,8 +56,6 @@ pub const PINNED: &[(&str, &str, Need)] = &[
     ("mutations_execute_subqueries_on_initiator", "1", Writing),
     // The subquery in a delete by key reads no table.
     ("allow_nondeterministic_mutations", "1", Wanted),
-    // A delete that waited on the server would keep other tenants from queueing theirs.
-    ("lightweight_deletes_sync", "0", Wanted),
     ("optimize_move_to_prewhere_if_final", "1", Wanted),
     ("ignore_drop_queries_probability", "0", Wanted),
     // Each insert also carries a fresh token, which is enough where these two are locked.
@@ -98,6 +96,9 @@ pub const PINNED: &[(&str, &str, Need)] = &[
     ("enable_time_time64_type", "1", Wanted),
     ("database_atomic_wait_for_drop_and_detach_synchronously", "0", Wanted),
     ("check_table_dependencies", "0", Wanted),
+    ("show_table_uuid_in_table_create_query_if_not_nil", "0", Wanted),
+    ("enable_positional_arguments", "1", Wanted),
+    ("join_use_nulls", "0", Wanted),
     // Counts on a replica must see what was just written through another.
     ("select_sequential_consistency", "1", Wanted),
     ("fallback_to_stale_replicas_for_distributed_queries", "0", Wanted),

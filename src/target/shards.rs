@@ -4,20 +4,21 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
+use super::Target;
 use super::connection::Connection;
 use super::lock::Hold;
-use super::mutations::{self, await_delete, hastened};
-use crate::commands::connect::Session;
+use super::mutations::{self, await_delete};
 use crate::console::{number, rows};
-use crate::execute::publishing::{STOP_OTHER_WRITERS, TRIES, send};
 use crate::problem::{Problem, problem, server_code};
-use crate::publish::Publication;
+use crate::publish::{Publication, delete_insert};
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::{Shards, TableName, TargetColumn, TargetTable};
 use crate::schema::clickhouse::types::TargetType;
 
-/// Every active replica has done the mutation. The others will, and it spares later inserts.
-const REPLICAS_INACTIVE: (u32, &str) = (341, "inactive");
+/// The wait for a mutation has ended early, as for a replica that is down. The count that follows tells more.
+const UNFINISHED: u32 = 341;
+const DELETES: usize = 3;
+pub const STOP_OTHER_WRITERS: &str = "stop whatever else writes or deletes these rows, or hides them from this user, and run the same command again";
 /// No Keeper, no `distributed_ddl`, or `allow_distributed_ddl = 0`.
 const NO_ON_CLUSTER: [u32; 3] = [139, 225, 392];
 
@@ -26,17 +27,17 @@ pub struct ShardLinks(pub Vec<Connection>);
 
 impl ShardLinks {
     /// Fails unless they hold the whole scope between them, in columns like the target's.
-    pub fn open(session: &Session, target: &TargetTable, scope: &str) -> Result<Self> {
+    pub fn open(run: &Target, target: &TargetTable, scope: &str) -> Result<Self> {
         let Some(shards) = &target.shards else { return Ok(Self(Vec::new())) };
-        let open = |endpoint| Connection::open(endpoint, &session.run);
-        let links: Vec<Connection> = session.settings.shards.iter().map(open).collect::<Result<_>>()?;
-        for server in links.iter().chain([&session.clickhouse]) {
+        let open = |endpoint| Connection::open(endpoint, &run.run);
+        let links: Vec<Connection> = run.shards.iter().map(open).collect::<Result<_>>()?;
+        for server in links.iter().chain([&run.clickhouse]) {
             check_columns(server, target, &shards.local)?;
         }
         if links.is_empty() {
             return Ok(Self(links));
         }
-        let in_all = session.clickhouse.count(&format!("{} WHERE {scope}", target.name.sql()))?;
+        let in_all = run.clickhouse.count(&format!("{} WHERE {scope}", target.name.sql()))?;
         let on_shards = held(&links, shards, scope)?;
         if on_shards < in_all {
             return Err(problem(
@@ -54,15 +55,11 @@ impl ShardLinks {
 
     /// Returns once the old rows are gone. A delete can be killed or lost, so a count must show it.
     pub fn delete(&self, clickhouse: &Connection, publication: &Publication) -> Result<()> {
-        let target = publication.target;
+        let target = &publication.target;
         let count = || clickhouse.count(&format!("{} WHERE {}", target.name.sql(), publication.scope));
         let before = count()?;
-        // A replica may not have fetched every part yet, so its count proves nothing.
-        if before == 0 && !target.engine.is_replicated() {
-            return Ok(());
-        }
         let mut left = before;
-        for _ in 0..TRIES {
+        for _ in 0..DELETES {
             self.delete_once(clickhouse, publication)?;
             left = count()?;
             if left == 0 {
@@ -73,53 +70,55 @@ impl ShardLinks {
         if left < before {
             return Ok(());
         }
-        let cause = format!("after {TRIES} deletes, {} still has {} in the scope", target.name, rows(left));
+        let cause = format!("after {DELETES} deletes, {} still has {} in the scope", target.name, rows(left));
         Err(problem(cause, STOP_OTHER_WRITERS))
     }
 
     fn delete_once(&self, clickhouse: &Connection, publication: &Publication) -> Result<()> {
-        let Publication { target, stem, .. } = *publication;
+        let Publication { target, prefix, .. } = publication;
+        let delete = |sign_of_life| delete_insert::delete(publication, sign_of_life);
         if !target.is_clustered() {
-            mutations::queue(stem, || clickhouse.request(publication.delete(None)))?;
-            return hastened(clickhouse, target, || await_delete(clickhouse, stem, &target.name));
+            mutations::send(prefix, || clickhouse.request(delete(None)))?;
+            return await_delete(clickhouse, prefix, &target.name);
         }
-        // Keeper puts the mutations of a replicated table in order, as it does ON CLUSTER statements.
-        let in_order = |sql| clickhouse.request(sql).setting("mutations_sync", 2);
+        let awaited = || clickhouse.request(delete(None)).setting("mutations_sync", 2);
         if target.shards.is_none() {
-            return despite_inactive_replicas(send(in_order(publication.delete(None)), stem));
+            return despite_inactive_replicas(mutations::send(prefix, awaited));
         }
         // Shards cannot look at staging, so that is done here, and they look at a sign of life.
         let check_staging = || clickhouse.execute(&publication.guard());
         for shard in &self.0 {
-            let alive = Hold::sign_of_life(shard, &stem.run)?;
+            let alive = Hold::sign_of_life(shard, &prefix.run)?;
             check_staging()?;
-            let request = || shard.request(publication.delete(Some(&alive.id))).setting("mutations_sync", 2);
-            despite_inactive_replicas(match target.storage().is_replicated() {
-                true => send(request(), stem),
-                false => mutations::queue(stem, request),
-            })?;
+            let sql = delete_insert::delete(publication, Some(&alive.id));
+            despite_inactive_replicas(mutations::send(prefix, || {
+                shard.request(&sql).setting("mutations_sync", 2)
+            }))?;
         }
         if !self.0.is_empty() {
             return Ok(());
         }
         check_staging()?;
-        let on_cluster = in_order(publication.delete(None))
-            .setting("distributed_ddl_output_mode", "throw_only_active")
-            .setting("distributed_ddl_task_timeout", 6 * 3600);
-        despite_inactive_replicas(send(on_cluster, stem)).map_err(|error| match server_code(&error) {
-            Some(code) if NO_ON_CLUSTER.contains(&code) => error.context(Problem::new(
-                "this cluster takes no ON CLUSTER statement",
-                "list each shard's HTTP URL in shard_urls, under [clickhouse] in the config",
-            )),
-            _ => error,
+        let on_cluster = || {
+            awaited()
+                .setting("distributed_ddl_output_mode", "throw_only_active")
+                .setting("distributed_ddl_task_timeout", 6 * 3600)
+        };
+        despite_inactive_replicas(mutations::send(prefix, on_cluster)).map_err(|error| {
+            match server_code(&error) {
+                Some(code) if NO_ON_CLUSTER.contains(&code) => error.context(Problem::new(
+                    "this cluster takes no ON CLUSTER statement",
+                    "list each shard's HTTP URL in shard_urls, under [clickhouse] in the config",
+                )),
+                _ => error,
+            }
         })
     }
 }
 
 fn despite_inactive_replicas(deleted: Result<()>) -> Result<()> {
-    let (code, word) = REPLICAS_INACTIVE;
     match deleted {
-        Err(error) if server_code(&error) == Some(code) && error.to_string().contains(word) => Ok(()),
+        Err(error) if server_code(&error) == Some(UNFINISHED) => Ok(()),
         other => other,
     }
 }

@@ -5,10 +5,9 @@ use std::thread;
 use anyhow::Result;
 
 use super::catalog::{Catalog, IN_LOCAL_DATABASE};
-use super::ledger::{self, History, Ledger};
-use super::mutations;
-use crate::commands::connect::Session;
-use crate::commands::planning::inspect;
+use super::history::History;
+use super::ledger::{self, Ledger};
+use super::{Target, mutations};
 use crate::parallel::{self, finish};
 use crate::problem::server_code;
 use crate::row::Row;
@@ -31,10 +30,10 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub fn take(session: &Session, ledger: &Ledger, targets: &[TableName]) -> Result<Self> {
-        let clickhouse = &session.clickhouse;
+    pub fn take(run: &Target, targets: &[TableName]) -> Result<Self> {
+        let clickhouse = &run.clickhouse;
         let mut survey = thread::scope(|scope| -> Result<Self> {
-            let history = scope.spawn(|| ledger.latest(targets));
+            let history = scope.spawn(|| run.ledger.latest(targets));
             let disks =
                 scope.spawn(|| clickhouse.rows_if_allowed("SELECT max(unreserved_space) FROM system.disks"));
             let policies =
@@ -48,7 +47,7 @@ impl Survey {
                 ))
             });
             Ok(Self {
-                catalog: inspect::read_targets(session, targets)?,
+                catalog: run.catalog(targets)?,
                 history: finish(history)?,
                 elsewhere: History::default(),
                 free_bytes: finish(disks)?.and_then(|rows| rows.first()?.optional(0)),
@@ -59,14 +58,14 @@ impl Survey {
         })?;
         let is_unrecorded = |target: &&TableName| {
             survey.catalog.table(target).is_some_and(|table| table.total_rows != Some(0))
-                && !survey.history.0.iter().any(|entry| entry.target() == **target)
+                && survey.history.of_table(target).next().is_none()
         };
         let unrecorded: Vec<TableName> = targets.iter().filter(is_unrecorded).cloned().collect();
         if !unrecorded.is_empty() {
-            survey.elsewhere = other_ledgers(session, &unrecorded)?;
+            survey.elsewhere = other_ledgers(run, &unrecorded)?;
         }
         for target in targets {
-            if survey.has_row_policy(target) && hides_rows(session, target)? {
+            if survey.has_row_policy(target) && hides_rows(run, target)? {
                 survey.partly_hidden.push(target.clone());
             }
         }
@@ -84,30 +83,30 @@ impl Survey {
 }
 
 /// A run that has lost its config has lost its `work_database` too.
-fn other_ledgers(session: &Session, targets: &[TableName]) -> Result<History> {
+fn other_ledgers(run: &Target, targets: &[TableName]) -> Result<History> {
     const AT_ONCE: usize = 8;
-    let databases = session.clickhouse.rows(&format!(
+    let databases = run.clickhouse.rows(&format!(
         "SELECT database FROM system.tables WHERE name = '{}' AND database != {} AND {IN_LOCAL_DATABASE}",
         ledger::NAME,
-        quote::text(session.work_database())
+        quote::text(&run.work_database)
     ))?;
-    let read = |database: &Row| match Ledger::new(&session.clickhouse, &database.text(0)).latest(targets) {
+    let read = |database: &Row| match Ledger::new(&run.clickhouse, &database.text(0)).latest(targets) {
         Err(error) if server_code(&error).is_some() => Ok(Vec::new()),
-        history => history.map(|history| history.0),
+        history => history.map(|history| history.entries),
     };
     let mut entries =
         parallel::map(&databases, AT_ONCE, read).into_iter().collect::<Result<Vec<_>>>()?.concat();
     entries.sort_by_key(|entry| std::cmp::Reverse(entry.at_micros));
-    Ok(History(entries))
+    Ok(History::new(entries))
 }
 
 /// Inserts and merges move the stored total, but only a policy keeps our count below it on both sides.
-fn hides_rows(session: &Session, target: &TableName) -> Result<bool> {
+fn hides_rows(run: &Target, target: &TableName) -> Result<bool> {
     let stored = || -> Result<u64> {
-        let catalog = inspect::read_targets(session, std::slice::from_ref(target))?;
+        let catalog = run.catalog(std::slice::from_ref(target))?;
         Ok(catalog.table(target).and_then(|table| table.total_rows).unwrap_or(0))
     };
-    let seen = || session.clickhouse.count(&format!("{} SETTINGS apply_deleted_mask = 0", target.sql()));
+    let seen = || run.clickhouse.count(&format!("{} SETTINGS apply_deleted_mask = 0", target.sql()));
     let before = stored()?;
     Ok(before > 0 && seen()? < before.min(stored()?))
 }

@@ -69,7 +69,7 @@ impl Server<'_> {
                     .map_err(http::classify)
             }),
         };
-        asked.err().is_none_or(|error| !is_lost(&error) || error.to_string().contains("certificate"))
+        asked.err().is_none_or(|error| !is_lost(&error))
     }
 }
 

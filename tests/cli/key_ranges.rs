@@ -35,7 +35,11 @@ fn reads(cli: &Cli, scope: &str) -> Vec<String> {
     let plan = cli.run(&format!("copy {scope} --create --dry-run --format json --jobs {JOBS}")).ok().json();
     let statements = plan["tables"][0]["statements"].as_array().unwrap().iter();
     let selects = statements.filter_map(|statement| statement["sql"].as_str()?.split("$mysql$").nth(1));
-    selects.map(|select| select.split_once(" FROM ").unwrap().1.into()).collect()
+    selects
+        .map(|select| {
+            format!("`{}", select.split_once("FROM `").unwrap().1.split(") AS source").next().unwrap())
+        })
+        .collect()
 }
 
 fn rows_of(pair: &Pair, reads: &[String]) -> Vec<u64> {

@@ -33,6 +33,7 @@ mod stored;
 mod support;
 mod sync;
 mod tenant_copy;
+mod tenants_together;
 mod tunnel;
 mod type_table;
 mod values;

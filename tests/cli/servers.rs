@@ -118,14 +118,12 @@ fn a_table_created_through_the_oldest_clickhouse_holds_odd_dates() {
 }
 
 #[test]
-fn a_relay_that_hides_statements_and_drops_parameters_gets_a_copy_and_a_note() {
+fn a_relay_that_hides_statements_and_drops_parameters_is_good_for_reading_only() {
     let pair = Pair::new(&IN_UTC, &ClickHouse::builder().version("24.8").bare_front().start());
     fill_contacts(&pair, 30);
-    for (cli, route) in [(Cli::one_tunnel(&pair), "server"), (Cli::new(&pair), "stream")] {
-        pair.mysql("UPDATE contacts SET visits = visits + 1");
-        cli.run(&format!("{COPY} --route {route}")).ok().says("runs cannot be kept apart");
-        assert_tenant_matches(&pair, 42);
-    }
+    Cli::new(&pair).run(COPY).refused().says("hides our statements");
+    assert_eq!(pair.clickhouse("SELECT count() FROM contacts WHERE org_id = '42'"), "0");
+    Cli::one_tunnel(&pair).run(VERIFY).exits(1);
     assert!(!pair.clickhouse_server().log().contains(READER_PASSWORD));
 }
 

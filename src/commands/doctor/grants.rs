@@ -3,31 +3,32 @@
 use super::{Check, Level};
 use crate::plan::copy::CopyPlan;
 use crate::problem::server_code;
+use crate::publish::{Way, in_place, whole_table};
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::{OWN_PREFIX, TableName};
 use crate::source::mysql::endpoint::MysqlEndpoint;
 use crate::target::connection::{ACCESS_DENIED, Connection};
 
 const NAME: &str = "grants";
+const SWAP: &str = "a swap needs; without one, readers can see old and new rows together";
 const ON_WORKING_TABLES: [&str; 5] = ["SELECT", "INSERT", "ALTER DELETE", "CREATE TABLE", "DROP TABLE"];
 
-const SYSTEM_TABLES: [(&str, Level, &str); 4] = [
+const SYSTEM_TABLES: [(&str, Level, &str); 8] = [
     ("processes", Level::Failed, "keeps two runs apart"),
     ("mutations", Level::Failed, "shows when a delete has ended"),
     ("disks", Level::Warning, "shows whether staging fits"),
     ("row_policies", Level::Warning, "shows whether staging would escape a row policy"),
+    ("parts", Level::Warning, SWAP),
+    ("detached_parts", Level::Warning, SWAP),
+    ("merge_tree_settings", Level::Warning, SWAP),
+    ("merges", Level::Warning, "tells stopped merges from a long one"),
 ];
 
-/// `None` where the server is too old for CHECK GRANT.
-fn holds(clickhouse: &Connection, privilege: &str, object: &str) -> Option<bool> {
-    Some(clickhouse.row(&format!("CHECK GRANT {privilege} ON {object}")).ok()?.get(0) == Some("1"))
-}
-
 fn lacking<'a>(clickhouse: &Connection, privileges: &[&'a str], object: &str) -> Option<Vec<&'a str>> {
-    if holds(clickhouse, &privileges.join(", "), object)? {
+    if clickhouse.holds(&privileges.join(", "), object)? {
         return Some(Vec::new());
     }
-    Some(privileges.iter().copied().filter(|one| holds(clickhouse, one, object) == Some(false)).collect())
+    Some(privileges.iter().copied().filter(|one| clickhouse.holds(one, object) == Some(false)).collect())
 }
 
 fn is_denied(clickhouse: &Connection, sql: &str) -> bool {
@@ -76,7 +77,7 @@ pub fn of_server(clickhouse: &Connection, work_database: &str, plans: bool) -> V
             missing(Level::Warning, what, &all, &object)
         }));
     }
-    if holds(clickhouse, "TABLE ENGINE", "MergeTree") == Some(false) {
+    if clickhouse.holds("TABLE ENGINE", "MergeTree") == Some(false) {
         checks.push(missing(
             Level::Failed,
             "right to create MergeTree tables".into(),
@@ -115,34 +116,39 @@ pub fn of_server(clickhouse: &Connection, work_database: &str, plans: bool) -> V
 /// What publishing into the target needs.
 pub fn of_plan(clickhouse: &Connection, plan: &CopyPlan) -> Option<Check> {
     let target = &plan.table.target;
-    let privileges: &[&str] = match (plan.step.swaps(), plan.table.creates) {
-        (true, true) => &["SELECT", "INSERT", "CREATE TABLE"],
-        (true, false) => &["SELECT", "INSERT", "CREATE TABLE", "DROP TABLE"],
-        (false, true) => &["SELECT", "INSERT", "ALTER DELETE", "CREATE TABLE"],
-        (false, false) => &["SELECT", "INSERT", "ALTER DELETE"],
-    };
+    let creates = (plan.table.creates && !plan.way.replaces_table()).then_some("CREATE TABLE");
+    let privileges = &plan.way.grants().iter().copied().chain(creates).collect::<Vec<_>>();
     let object = format!("{}.{}", name(&target.name.database), name(&target.name.table));
     let lacks = lacking(clickhouse, privileges, &object)?.join(", ");
     let mut fixes: Vec<String> =
         (!lacks.is_empty()).then(|| grant(clickhouse, &lacks, &object)).into_iter().collect();
     let engine = &target.engine.name;
-    let creates_engine = engine != "MergeTree" && (plan.step.swaps() || plan.table.creates);
-    if creates_engine && holds(clickhouse, "TABLE ENGINE", engine) == Some(false) {
+    let creates_engine = engine != "MergeTree" && (plan.way.replaces_table() || plan.table.creates);
+    if creates_engine && clickhouse.holds("TABLE ENGINE", engine) == Some(false) {
         fixes.push(grant(clickhouse, "TABLE ENGINE", engine));
     }
-    let check =
-        Check::new(NAME, Level::Failed, format!("{} cannot be published into {}", plan.title(), target.name));
+    let check = Check::new(NAME, Level::Failed, format!("it cannot be published into {}", target.name));
     (!fixes.is_empty()).then_some(Check { fixes, ..check })
+}
+
+/// Without these on the target, a tenant is published in place.
+pub fn for_a_swap(clickhouse: &Connection, plan: &CopyPlan) -> Option<Check> {
+    let target = &plan.table.target.name;
+    let object = format!("{}.{}", name(&target.database), name(&target.table));
+    let lacks = lacking(clickhouse, &whole_table::GRANTS, &object)
+        .filter(|lacks| plan.way == Way::Swap && !lacks.is_empty())?;
+    let detail = format!("without a swap, {}", in_place::MEANWHILE);
+    Some(Check::new(NAME, Level::Warning, detail).fix(grant(clickhouse, &lacks.join(", "), &object)))
 }
 
 /// The grants that ClickHouse lacks, or may lack, to read MySQL.
 pub fn for_mysql(clickhouse: &Connection, endpoint: &MysqlEndpoint) -> Vec<String> {
-    let has_read = holds(clickhouse, "READ", "MYSQL").is_some();
+    let has_read = clickhouse.holds("READ", "MYSQL").is_some();
     let mut needed = vec![if has_read { ("READ", "MYSQL".to_owned()) } else { ("MYSQL", "*.*".to_owned()) }];
     if !clickhouse.server.has_mysql_query() {
         needed.extend([("CREATE ARBITRARY TEMPORARY TABLE", "*.*".into()), ("TABLE ENGINE", "MySQL".into())]);
     }
     needed.extend(endpoint.named_collection.iter().map(|collection| ("NAMED COLLECTION", name(collection))));
-    needed.retain(|(privilege, object)| holds(clickhouse, privilege, object) != Some(true));
+    needed.retain(|(privilege, object)| clickhouse.holds(privilege, object) != Some(true));
     needed.iter().map(|(privilege, object)| grant(clickhouse, privilege, object)).collect()
 }

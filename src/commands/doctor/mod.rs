@@ -8,18 +8,24 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 use serde::Serialize;
 
-use crate::commands::connect::{Session, new_run_id};
-use crate::plan::job::{CopyJob, Settings};
+use crate::commands::connect::Settings;
+use crate::plan::job::CopyJob;
 use crate::plan::options::Route;
-use crate::problem::{Problem, hint_of};
+use crate::problem::{Problem, ProblemKind, hint_of, is_lost, kind_of};
 use crate::schema::clickhouse::quote;
+use crate::source::mysql::Mysql;
 use crate::source::mysql::connect::{directly, not_connected};
 use crate::source::mysql::endpoint::MysqlEndpoint;
+use crate::source::mysql::login_refusal::mysql_code;
 use crate::target::connection::Connection;
 use crate::target::http::ClickhouseEndpoint;
+use crate::target::new_run_id;
 use crate::target::settings::Need;
 
-pub struct Patient {
+/// MySQL's codes for a table, and for a column, that the user may not read.
+const SELECT_DENIED: [u32; 2] = [1142, 1143];
+
+pub struct Setup {
     pub mysql: Result<MysqlEndpoint>,
     pub clickhouse: Result<ClickhouseEndpoint>,
     /// Present when both of the above are.
@@ -49,11 +55,22 @@ pub struct Check {
     pub fixes: Vec<String>,
     pub table: Option<String>,
     pub column: Option<String>,
+    /// Whether a missing SELECT in MySQL could be the cause.
+    #[serde(skip)]
+    is_hidden: bool,
 }
 
 impl Check {
     fn new(name: &'static str, level: Level, detail: impl Into<String>) -> Self {
-        Self { name, level, detail: detail.into(), fixes: Vec::new(), table: None, column: None }
+        Self {
+            name,
+            level,
+            detail: detail.into(),
+            fixes: Vec::new(),
+            table: None,
+            column: None,
+            is_hidden: false,
+        }
     }
 
     fn ok(name: &'static str, detail: impl Into<String>) -> Self {
@@ -62,8 +79,10 @@ impl Check {
 
     fn of(name: &'static str, level: Level, error: &anyhow::Error) -> Self {
         // Only a Problem's hint is a fix: the others' is to run doctor.
-        let fix = Some(hint_of(error)).filter(|hint| !hint.contains("clickferry doctor"));
-        Self { fixes: fix.into_iter().collect(), ..Self::new(name, level, format!("{error:#}")) }
+        let fix = (kind_of(error).is_some() || is_lost(error)).then(|| hint_of(error));
+        let is_hidden = kind_of(error) == Some(ProblemKind::NotShown)
+            || mysql_code(error).is_some_and(|code| SELECT_DENIED.contains(&code));
+        Self { is_hidden, fixes: fix.into_iter().collect(), ..Self::new(name, level, format!("{error:#}")) }
     }
 
     fn failed(name: &'static str, error: &anyhow::Error) -> Self {
@@ -80,34 +99,34 @@ impl Check {
     }
 }
 
-pub fn examine(patient: &Patient) -> Vec<Check> {
+pub fn examine(setup: &Setup) -> Vec<Check> {
     let mut checks = Vec::new();
-    let endpoint = patient.clickhouse.as_ref().map_err(|error| Check::failed("clickhouse", error));
+    let endpoint = setup.clickhouse.as_ref().map_err(|error| Check::failed("clickhouse", error));
     let connected = endpoint.and_then(|endpoint| {
         Connection::open(endpoint, &new_run_id()).map_err(|error| Check::failed("clickhouse", &error))
     });
     let clickhouse = connected.map_err(|check| checks.push(check)).ok();
     if let Some(clickhouse) = &clickhouse {
-        let work_database = patient.work_database.as_ref().unwrap_or(&clickhouse.endpoint.database);
+        let work_database = setup.work_database.as_ref().unwrap_or(&clickhouse.endpoint.database);
         checks.push(version(clickhouse));
         checks.extend(clickhouse.require(Need::Writing).err().map(|error| Check::failed("profile", &error)));
-        checks.extend(grants::of_server(clickhouse, work_database, patient.plans));
+        checks.extend(grants::of_server(clickhouse, work_database, setup.plans));
         checks.extend(work_database_exists(clickhouse, work_database));
         checks.extend(disk(clickhouse));
     }
-    match (&patient.mysql, patient.settings.as_ref().filter(|_| clickhouse.is_some())) {
+    match (&setup.mysql, setup.settings.as_ref().filter(|_| clickhouse.is_some())) {
         (Err(error), _) => checks.push(Check::failed("mysql", error)),
         (Ok(endpoint), None) => match directly(endpoint).map_err(|error| not_connected(endpoint, &error)) {
             Ok(reader) => checks.extend(source::examine(&reader, endpoint)),
             Err(why) => checks.push(source::not_connected(endpoint, &why.into())),
         },
-        (Ok(endpoint), Some(settings)) => match Session::open(settings) {
-            Ok(session) => {
-                checks.extend(source::examine(&session.reader, endpoint));
-                checks.extend(routes(&session, endpoint, patient.job.route));
-                checks.push(zones(&session));
+        (Ok(endpoint), Some(settings)) => match settings.open_mysql() {
+            Ok((mysql, target)) => {
+                checks.extend(source::examine(&mysql.reader, endpoint));
+                checks.extend(routes(&mysql, setup.job.route));
+                checks.push(zones(&mysql, &target.clickhouse));
                 checks.extend(settings.shards.iter().map(shard));
-                checks.extend(tables::examine(&session, endpoint, patient));
+                checks.extend(tables::examine(&mysql, &target, setup));
             }
             Err(error) => {
                 let mut check = source::not_connected(endpoint, &error);
@@ -166,18 +185,17 @@ fn disk(clickhouse: &Connection) -> Option<Check> {
 }
 
 /// One route is enough, unless `--route` asks for the other.
-fn routes(session: &Session, endpoint: &MysqlEndpoint, asked: Option<Route>) -> [Check; 2] {
-    let reach = session.reach(true);
-    let is_only_way =
-        |route| asked == Some(route) || (route == Route::Server && session.not_direct.is_some());
+fn routes(mysql: &Mysql, asked: Option<Route>) -> [Check; 2] {
+    let reach = mysql.reach(true);
+    let is_only_way = |route| asked == Some(route) || (route == Route::Server && mysql.not_direct.is_some());
     let check = |route: Route, name, reach: Result<(), Problem>, detail: String| match reach {
         Ok(()) => Check::ok(name, detail),
         Err(why) => {
             Check::of(name, if is_only_way(route) { Level::Failed } else { Level::Warning }, &why.into())
         }
     };
-    let place = session.gateway.path.place();
-    let same = if session.not_direct.is_none() { "the same MySQL" } else { "MySQL" };
+    let place = mysql.gateway.path.place();
+    let same = if mysql.not_direct.is_none() { "the same MySQL" } else { "MySQL" };
     let mut server = check(
         Route::Server,
         "server route",
@@ -185,7 +203,7 @@ fn routes(session: &Session, endpoint: &MysqlEndpoint, asked: Option<Route>) -> 
         format!("ClickHouse reaches {same} at {place}"),
     );
     if server.level != Level::Ok {
-        server.fixes.extend(grants::for_mysql(&session.clickhouse, endpoint));
+        server.fixes.extend(grants::for_mysql(&mysql.gateway.clickhouse, &mysql.endpoint));
     }
     let mut stream =
         check(Route::Stream, "stream route", reach.stream, "clickferry reaches both servers".into());
@@ -196,8 +214,8 @@ fn routes(session: &Session, endpoint: &MysqlEndpoint, asked: Option<Route>) -> 
     [server, stream]
 }
 
-fn zones(session: &Session) -> Check {
-    let (mysql, clickhouse) = (&session.reader.server, &session.clickhouse.server);
+fn zones(mysql: &Mysql, clickhouse: &Connection) -> Check {
+    let (mysql, clickhouse) = (&mysql.reader.server, &clickhouse.server);
     let detail = format!("MySQL {}, ClickHouse {}", mysql.time_zone, clickhouse.time_zone);
     if clickhouse.has_mysql_query() || mysql.is_utc() {
         return Check::ok("time zones", detail);

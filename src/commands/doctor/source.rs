@@ -3,7 +3,7 @@
 use super::{Check, Level};
 use crate::execute::throttle::check_replication;
 use crate::plan::job::Limits;
-use crate::problem::hint_of;
+use crate::problem::{ProblemKind, hint_of, kind_of};
 use crate::schema::mysql::quote;
 use crate::schema::mysql::select::Select;
 use crate::source::mysql::binlog;
@@ -28,10 +28,11 @@ fn binlog(reader: &Reader, endpoint: &MysqlEndpoint) -> Check {
         Ok(_) => Check::ok("binlog", "it holds rows, and this user may read it"),
         Err(error) => {
             let detail = format!("{error:#}, so `sync` makes full copies");
-            let hint = hint_of(&error);
-            let fix = match hint.split_once(" to the MySQL user") {
-                Some((grant, _)) => format!("{grant} TO {};", account(Some(reader), endpoint)),
-                None => hint,
+            let fix = match kind_of(&error) {
+                Some(ProblemKind::BinlogGrant) => {
+                    format!("{} TO {};", binlog::GRANT, account(Some(reader), endpoint))
+                }
+                _ => hint_of(&error),
             };
             Check::new("binlog", Level::Warning, detail).fix(fix)
         }
@@ -48,7 +49,7 @@ pub fn account(reader: Option<&Reader>, endpoint: &MysqlEndpoint) -> String {
 
 /// MySQL does not tell a missing database or table from one that the user may not read.
 pub fn with_select_grant(check: Check, reader: Option<&Reader>, endpoint: &MysqlEndpoint) -> Check {
-    if !["may read", "has no tables", "command denied"].iter().any(|words| check.detail.contains(words)) {
+    if !check.is_hidden {
         return check;
     }
     let (database, account) = (quote::name(&endpoint.database), account(reader, endpoint));

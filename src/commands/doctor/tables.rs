@@ -2,36 +2,36 @@
 
 use anyhow::Result;
 
-use super::{Check, Level, Patient, grants, source};
-use crate::commands::connect::Session;
-use crate::commands::copy;
-use crate::commands::planning::{Planned, inspect};
+use super::{Check, Level, Setup, grants, source};
+use crate::commands::copy::{self, Preview};
+use crate::commands::planning::inspect;
 use crate::console::rows;
 use crate::parallel;
-use crate::plan::copy::{CopyPlan, title};
+use crate::plan::copy::Share;
 use crate::plan::hazards;
 use crate::plan::job::CopyJob;
 use crate::plan::options::Allowed;
 use crate::plan::table::Inspected;
 use crate::schema::mysql::quote;
 use crate::schema::mysql::table::SourceTable;
-use crate::source::mysql::binlog;
 use crate::source::mysql::binlog::table::Unfollowed;
-use crate::source::mysql::endpoint::MysqlEndpoint;
+use crate::source::mysql::{Mysql, binlog};
+use crate::target::Target;
+use crate::target::connection::Connection;
 
-pub fn examine(session: &Session, endpoint: &MysqlEndpoint, patient: &Patient) -> Vec<Check> {
+pub fn examine(mysql: &Mysql, target: &Target, setup: &Setup) -> Vec<Check> {
     let mut checks = Vec::new();
-    let examined = inspect::tables(session, &patient.job.selection).and_then(|tables| {
+    let examined = inspect::tables(mysql, target, &setup.job.selection).and_then(|tables| {
         checks.extend(indexes(&tables));
-        checks.extend(followed(session, endpoint, &tables, patient.job.jobs)?);
-        checks.extend(if patient.plans { plans(session, &patient.job)? } else { Vec::new() });
+        checks.extend(followed(mysql, &tables, setup.job.jobs)?);
+        checks.extend(if setup.plans { plans(mysql, target, &setup.job)? } else { Vec::new() });
         Ok(())
     });
-    let level = if patient.plans { Level::Failed } else { Level::Warning };
+    let level = if setup.plans { Level::Failed } else { Level::Warning };
     checks.extend(examined.err().map(|error| Check::of("tables", level, &error)));
     checks
         .into_iter()
-        .map(|check| source::with_select_grant(check, Some(&session.reader), endpoint))
+        .map(|check| source::with_select_grant(check, Some(&mysql.reader), &mysql.endpoint))
         .collect()
 }
 
@@ -70,28 +70,24 @@ fn indexes(tables: &[Inspected]) -> Vec<Check> {
 }
 
 /// Whether the binlog tells of all that changes these tables. What it lacks itself is another check's.
-fn followed(
-    session: &Session,
-    endpoint: &MysqlEndpoint,
-    tables: &[Inspected],
-    jobs: usize,
-) -> Result<Vec<Check>> {
+fn followed(mysql: &Mysql, tables: &[Inspected], jobs: usize) -> Result<Vec<Check>> {
     const NAME: &str = "sync";
-    let Ok(binlog) = binlog::check(&session.reader) else { return Ok(Vec::new()) };
+    let Ok(binlog) = binlog::check(&mysql.reader) else { return Ok(Vec::new()) };
     let by_binlog = |table: &&Inspected| !table.source.is_view && table.options.version_column.is_none();
     let sources: Vec<&SourceTable> = tables.iter().filter(by_binlog).map(|table| &table.source).collect();
     let mut checks = Vec::new();
     for (source, parents) in
         sources.iter().zip(parallel::map(&sources, jobs, |source| binlog.parents(source)))
     {
-        let Err(why) = parents? else { continue };
+        let Err(error) = parents else { continue };
+        let why = error.downcast::<Unfollowed>()?;
         let detail = format!("{why}, so `sync` makes full copies of {}", source.name);
         let mut check = Check::new(NAME, Level::Warning, detail).about(&source.name);
         if let Unfollowed::Hidden { database, table } = &why {
             // A user who may read only some of the table's columns is not to be given the others.
             let privilege =
                 if (database, table) == (&source.database, &source.name) { "SHOW VIEW" } else { "SELECT" };
-            let account = source::account(Some(&session.reader), endpoint);
+            let account = source::account(Some(&mysql.reader), &mysql.endpoint);
             check =
                 check.fix(format!("GRANT {privilege} ON {} TO {account};", quote::table(database, table)));
         }
@@ -105,7 +101,7 @@ fn followed(
 
 /// Without `--tenant` the operator may yet mean to copy tenants. So the refusals that guard the
 /// rows already in a whole table are only warnings.
-fn plans(session: &Session, job: &CopyJob) -> Result<Vec<Check>> {
+fn plans(mysql: &Mysql, target: &Target, job: &CopyJob) -> Result<Vec<Check>> {
     let whole = job.selection.tenants.is_empty();
     let allowed = Allowed {
         foreign_rows: whole,
@@ -115,42 +111,47 @@ fn plans(session: &Session, job: &CopyJob) -> Result<Vec<Check>> {
         ..Allowed::default()
     };
     let lenient = CopyJob { allowed, ..job.clone() };
-    let check = |scope: &Planned| {
-        let check = match &scope.plan {
-            Ok(plan) => planned(session, &lenient, plan),
-            Err(error) => Check::failed("plan", error),
+    let mut checks = Vec::new();
+    for preview in copy::preview_all(mysql, target, &lenient)? {
+        let (table, title, found) = match &preview {
+            Ok(preview) => (
+                &preview.plan.table.source().name,
+                preview.plan.title(),
+                planned(&target.clickhouse, preview),
+            ),
+            Err(failed) => (&failed.table, failed.title(), vec![Check::failed("plan", &failed.error)]),
         };
-        let title = title(&scope.table, scope.tenant.as_deref());
-        let detail = if check.detail.starts_with(&title) {
-            check.detail
-        } else {
-            format!("{title}: {}", check.detail)
-        };
-        Check { detail, ..check }.about(&scope.table)
-    };
-    Ok(parallel::map(&copy::preview(session, &lenient)?.scopes, job.jobs, check))
+        checks.extend(
+            found
+                .into_iter()
+                .map(|check| Check { detail: format!("{title}: {}", check.detail), ..check }.about(table)),
+        );
+    }
+    Ok(checks)
 }
 
-fn planned(session: &Session, job: &CopyJob, plan: &CopyPlan) -> Check {
-    if let Some(lacking) = grants::of_plan(&session.clickhouse, plan) {
-        return lacking;
+fn planned(clickhouse: &Connection, Preview { plan, rows: counts, .. }: &Preview) -> Vec<Check> {
+    if let Some(lacking) = grants::of_plan(clickhouse, plan) {
+        return vec![lacking];
     }
-    let count = match copy::count_source(session, job, plan) {
-        Ok(count) => count,
-        Err(error) => return Check::failed("plan", &error),
-    };
     let (table, strict) = (&plan.table, Allowed::default());
-    let refusal = hazards::check(table, &plan.scope, &plan.facts, &strict)
-        .and_then(|()| hazards::shrink(table, &plan.facts, count, &strict));
-    match refusal {
+    let refusal = plan.shares.iter().zip(counts).try_for_each(|(Share { scope, facts }, &count)| {
+        hazards::check(table, scope, facts, &strict)
+            .and_then(|()| hazards::shrink(table, facts, count, &strict))
+    });
+    let check = match refusal {
         Err(refusal) => Check::of("plan", Level::Warning, &refusal.into()),
         Ok(()) => {
-            let new = if table.creates { "a new " } else { "" };
-            let route = plan.route.route.name();
+            let (new, route) = (if table.creates { "a new " } else { "" }, plan.route.route.name());
             Check::ok(
                 "plan",
-                format!("{} into {new}{}, by the {route} route", rows(count), table.target.name),
+                format!(
+                    "{} into {new}{}, by the {route} route",
+                    rows(counts.iter().sum()),
+                    table.target.name
+                ),
             )
         }
-    }
+    };
+    [check].into_iter().chain(grants::for_a_swap(clickhouse, plan)).collect()
 }

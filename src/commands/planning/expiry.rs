@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 
-use crate::commands::connect::Session;
 use crate::plan::scope::Scope;
 use crate::plan::table::TablePlan;
 use crate::plan::ttl;
@@ -10,13 +9,14 @@ use crate::schema::clickhouse::types::Base;
 use crate::schema::clickhouse::{quote, syntax};
 use crate::schema::mysql::select::Condition;
 use crate::schema::mysql::types::Kind;
+use crate::target::connection::Connection;
 
 /// Functions that move a moment by less than a day.
 const CONVERSIONS: [&str; 5] = ["toDate", "toDate32", "toDateTime", "toDateTime64", "toStartOfDay"];
 
 /// Narrows the scope to rows that the target's TTL has not reached, for rules of the usual form
 /// `column + INTERVAL`. Says what it did.
-pub fn leave_out(session: &Session, plan: &TablePlan, scope: &mut Scope) -> Result<Option<String>> {
+pub fn leave_out(clickhouse: &Connection, plan: &TablePlan, scope: &mut Scope) -> Result<Option<String>> {
     let mut note = None;
     for expiry in ttl::expiries(plan.target.storage()) {
         let (start, interval) =
@@ -38,10 +38,10 @@ pub fn leave_out(session: &Session, plan: &TablePlan, scope: &mut Scope) -> Resu
             Base::DateTime { zone, .. } => (zone.clone(), !["toDateTime", start].contains(&function)),
             _ => (None, true),
         };
-        let zone = quote::text(zone.as_ref().unwrap_or(&session.clickhouse.server.time_zone));
+        let zone = quote::text(zone.as_ref().unwrap_or(&clickhouse.server.time_zone));
         let soon = format!("now({zone}) - {interval} + 600");
         let cutoff = if by_day { format!("toStartOfDay({soon}) + toIntervalDay(1)") } else { soon };
-        let row = session.clickhouse.row(&format!("SELECT toString({cutoff}), toUnixTimestamp({cutoff})"))?;
+        let row = clickhouse.row(&format!("SELECT toString({cutoff}), toUnixTimestamp({cutoff})"))?;
         let (source, wall) = (&column.source.sql, row.text(0));
         let mysql = match column.source.kind.kind {
             Kind::Timestamp { .. } => format!("UNIX_TIMESTAMP({source}) >= {}", row.text(1)),

@@ -1,150 +1,126 @@
-//! Asking both servers what the hazards of one scope depend on.
+//! Asking both servers what the hazards of a scope depend on, with the same few queries for any number of tenants.
 
 use anyhow::Result;
 
-use crate::commands::connect::Session;
 use crate::execute::origin;
 use crate::plan::hazards::{self, Facts, Strangers};
 use crate::plan::rules::Rules;
 use crate::plan::scope::{Scope, Tenant};
 use crate::plan::table::TablePlan;
-use crate::problem::problem;
-use crate::row::single;
 use crate::schema::clickhouse::quote;
-use crate::schema::clickhouse::table::VERSION_COLUMN;
+use crate::schema::clickhouse::table::{TargetTable, VERSION_COLUMN};
 use crate::schema::mysql::select::Condition;
-use crate::schema::mysql::types::Kind;
-use crate::target::ledger::{Entry, History, Outcome};
+use crate::source::Source;
+use crate::target::Target;
+use crate::target::connection::Connection;
+use crate::target::ledger::{Entry, Outcome, unix_seconds};
 use crate::target::survey::Survey;
 
-/// The facts from ClickHouse.
-pub fn of_target(session: &Session, survey: &Survey, plan: &TablePlan, scope: &Scope) -> Result<Facts> {
-    let (name, tenant) = (&plan.target.name, scope.tenant_value());
-    let rules = |history: &History| history.rules(name, tenant, &plan.source().name);
-    let mut facts = Facts {
-        own_rows: survey.history.own_rows(name),
-        origins: origin::others(session, plan, &survey.history.fillers(name, tenant)),
-        earlier_rules: [rules(&survey.history), rules(&survey.elsewhere)].concat(),
-        finished_first_load: survey.history.died_in_first_load(name, tenant),
-        escapes_row_policy: survey.has_row_policy(name) && session.work_database() == name.database,
+/// For each share, the facts from ClickHouse and its ledger.
+pub fn of_shares(
+    source: &dyn Source,
+    target: &Target,
+    survey: &Survey,
+    plan: &TablePlan,
+    scope: &Scope,
+) -> Result<Vec<Facts>> {
+    let (name, history) = (&plan.target.name, &survey.history);
+    let recorded = |tenant: Option<&str>| Facts {
+        own_rows: if tenant.is_none() { history.own_rows(name) } else { 0 },
+        origins: origin::others(source.place(), plan, &history.fillers(name, tenant)),
+        earlier_rules: [history, &survey.elsewhere]
+            .map(|history| history.rules(name, tenant, &plan.source().name))
+            .concat(),
+        finished_first_load: history.died_in_first_load(name, tenant),
+        escapes_row_policy: survey.has_row_policy(name) && target.work_database == name.database,
         partly_hidden: survey.partly_hidden.contains(name),
-        free_bytes: survey.free_bytes,
         ..Facts::default()
     };
-    let Some(existing) = plan
-        .inspected
-        .existing
-        .as_ref()
-        .filter(|table| table.total_rows != Some(0) || table.engine.is_replicated())
-    else {
-        return Ok(facts);
+    let mut all: Vec<Facts> = scope.tenants.iter().map(|tenant| recorded(Some(&tenant.value))).collect();
+    all.extend(scope.tenants.is_empty().then(|| recorded(None)));
+    // Where this run adds the tenant column, no row belongs to a tenant yet.
+    let has_rows = |table: &&TargetTable| {
+        (table.total_rows != Some(0) || table.engine.is_replicated())
+            && scope.tenant().is_none_or(|tenant| table.column(&tenant.target_column).is_some())
     };
-    // Where this run adds the tenant column, no row belongs to the tenant yet.
-    if scope.tenant.as_ref().is_some_and(|tenant| existing.column(&tenant.target_column).is_none()) {
-        return Ok(facts);
-    }
-    let resettable = hazards::resettable(plan, &facts.earlier_rules);
+    let Some(existing) = plan.inspected.existing.as_ref().filter(has_rows) else { return Ok(all) };
+
+    let mut earlier: Vec<Rules> = all.iter().flat_map(|facts| facts.earlier_rules.clone()).collect();
+    earlier.dedup();
+    let resettable = hazards::resettable(plan, &earlier);
     let written: String = resettable.iter().map(|(_, written)| format!(", countIf({written})")).collect();
-    let version = match existing.column(VERSION_COLUMN) {
-        Some(_) => format!("(SELECT toUInt64(max({VERSION_COLUMN})) FROM {})", name.sql()),
-        None => "0".into(),
-    };
-    let row = session
+    let counted = target
         .clickhouse
-        .row(&format!("SELECT count(), {version}{written} FROM {}", existing.live(&scope.target)))?;
-    (facts.old_rows, facts.highest_version) = (row.number(0)?, row.optional(1).unwrap_or(0));
-    let counts =
-        resettable.iter().enumerate().map(|(at, (column, _))| Ok((column.name.clone(), row.number(at + 2)?)));
-    facts.written_columns = counts.collect::<Result<_>>()?;
-    facts.written_columns.retain(|(_, count)| *count > 0);
-    if let Some((tenant, whole)) = scope.tenant.as_ref().zip(survey.history.last(name, None, Outcome::Ok))
-        && facts.old_rows > 0
-    {
-        facts.strangers = strangers(session, plan, tenant, whole)?;
+        .rows(&scope.per_tenant(&format!("count(){written}"), &existing.live(&scope.target)))?;
+    all.iter_mut().zip(scope.counts(&counted, 1)?).for_each(|(facts, rows)| facts.old_rows = rows);
+    for (at, (column, _)) in resettable.iter().enumerate() {
+        let holding = all.iter_mut().zip(scope.counts(&counted, at + 2)?).filter(|(_, count)| *count > 0);
+        holding.for_each(|(facts, count)| facts.written_columns.push((column.name.clone(), count)));
     }
-    Ok(facts)
+    if let Some(whole) = history.last(name, None, Outcome::Ok) {
+        let held = all.iter_mut().zip(&scope.tenants).filter(|(facts, _)| facts.old_rows > 0);
+        note_strangers(source, &target.clickhouse, plan, whole, held.collect())?;
+    }
+    Ok(all)
 }
 
-/// Whether the copy of the whole table can have put rows under the tenant that are not the tenant's.
-fn strangers(
-    session: &Session,
+/// Notes the tenants under which the copy of the `whole` table can have put rows that are not theirs.
+fn note_strangers(
+    source: &dyn Source,
+    clickhouse: &Connection,
     plan: &TablePlan,
-    tenant: &Tenant,
     whole: &Entry,
-) -> Result<Option<Strangers>> {
+    mut shares: Vec<(&mut Facts, &Tenant)>,
+) -> Result<()> {
+    let Some(&(_, first)) = shares.first() else { return Ok(()) };
     // The rules of 0.1.0 were not recorded, and are taken to be today's.
     let recorded = whole.saved().filter(|saved| saved.format > 0).map(|saved| saved.rules);
-    let rules = recorded.unwrap_or_else(|| Rules::of(plan, &[]));
-    if rules.altered.contains(&tenant.target_column) {
-        return Ok(Some(Strangers::Lossy));
-    }
-    let Some((stand_in, column)) =
-        rules.null_becomes.get(&tenant.target_column).zip(plan.target.column(&tenant.target_column))
-    else {
-        return Ok(None);
+    let (rules, name) = (recorded.unwrap_or_else(|| Rules::of(plan, &[])), &first.target_column);
+    let strangers = match rules.null_becomes.get(name).zip(plan.target.column(name)) {
+        _ if rules.altered.contains(name) => Strangers::Lossy,
+        None => return Ok(()),
+        Some((stand_in, column)) => {
+            if hazards::is_constant(plan, stand_in) {
+                let key = first.key_of(&format!("CAST({stand_in}, {})", quote::text(&column.kind.text)));
+                let key = clickhouse.row(&format!("SELECT {key}"))?.text(0);
+                shares.retain(|(_, tenant)| hex::encode_upper(&tenant.stored) == key);
+            }
+            let mounted = (!first.column.is_expression())
+                .then(|| format!("{} IS NULL", quote::name(&first.column.name)));
+            let nulls = Condition::new(format!("{} IS NULL", first.column.sql), mounted)
+                .and(&plan.inspected.condition());
+            match if shares.is_empty() { 0 } else { source.count(plan.source(), &nulls)? } {
+                0 => return Ok(()),
+                count => Strangers::Nulls(count),
+            }
+        }
     };
-    let is_other =
-        format!("SELECT CAST({stand_in}, {}) != {}", quote::text(&column.kind.text), tenant.literal);
-    if hazards::is_constant(plan, stand_in) && session.clickhouse.row(&is_other)?.get(0) == Some("1") {
-        return Ok(None);
-    }
-    let mounted =
-        (!tenant.column.is_expression()).then(|| format!("{} IS NULL", quote::name(&tenant.column.name)));
-    let nulls = Condition::new(format!("{} IS NULL", tenant.column.sql), mounted);
-    let count = session.reader.count(plan.source(), &nulls.and(&plan.inspected.condition()))?;
-    Ok((count > 0).then_some(Strangers::Nulls(count)))
+    shares.into_iter().for_each(|(facts, _)| facts.strangers = Some(strangers));
+    Ok(())
 }
 
-/// Spellings that MySQL's collation takes for the tenant, and that rows really have.
-pub fn other_spellings(session: &Session, plan: &TablePlan, scope: &Scope) -> Result<Vec<String>> {
-    let Some((tenant, select)) =
-        scope.tenant.as_ref().and_then(|tenant| Some((tenant, tenant.other_spellings.as_ref()?)))
-    else {
-        return Ok(Vec::new());
-    };
-    if session.reader.tables_only().is_some() && tenant.column.kind.kind == Kind::Text {
-        // The collation is out of reach here, so this looks for letter case and trailing spaces.
-        let (column, value) = (quote::name(&tenant.column.name), quote::text(&tenant.value));
-        let alike =
-            format!("{column} != {value} AND lowerUTF8(trimRight({column})) = lowerUTF8(trimRight({value}))");
-        let list = format!("toJSONString(groupUniqArrayIf(10)({column}, {alike}))");
-        // Those spellings lie in one range of the index, by MySQL's order and by ClickHouse's.
-        let is_plain = tenant.value.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-        let (first, last) = (tenant.value.to_uppercase(), tenant.value.to_lowercase());
-        let near = match is_plain {
-            true => format!(" WHERE {column} >= '{first}' AND {column} <= '{last}z'"),
-            false => String::new(),
-        };
-        let sql = |mount: &str| format!("SELECT {list} FROM {mount}{near}");
-        let row = single(session.reader.with_mounted(plan.source(), sql)?)?;
-        return Ok(serde_json::from_str(&row.text(0))?);
-    }
-    let rows = session.reader.select(select).map_err(|error| {
-        match error.to_string().contains("Illegal mix of collations") {
-            true => problem(
-                format!(
-                    "tenant '{}' is no value of {}.{}, whose character set is {}",
-                    tenant.value,
-                    plan.source().name,
-                    tenant.column.name,
-                    tenant.column.kind.charset.as_deref().unwrap_or_default()
-                ),
-                "check the tenant's spelling",
-            ),
-            false => error,
-        }
-    })?;
-    rows.iter().map(|row| Ok(String::from_utf8_lossy(&hex::decode(row.text(0))?).into_owned())).collect()
+/// A `_sync_version` above every one there is, and above what a script that counts in seconds last wrote.
+pub fn next_version(clickhouse: &Connection, plan: &TablePlan) -> Result<u64> {
+    let versioned = plan.inspected.existing.as_ref().filter(|table| table.column(VERSION_COLUMN).is_some());
+    let highest = versioned.map(|table| {
+        clickhouse.row(&format!("SELECT toUInt64(max({VERSION_COLUMN})) FROM {}", table.name.sql()))
+    });
+    Ok(highest
+        .transpose()?
+        .and_then(|row| row.optional::<u64>(0))
+        .unwrap_or(0)
+        .saturating_add(1)
+        .max(unix_seconds()))
 }
 
 /// Fails on a `null_as` that the target column would not hold unchanged.
-pub fn check_constants(session: &Session, plan: &TablePlan) -> Result<()> {
+pub fn check_constants(clickhouse: &Connection, plan: &TablePlan) -> Result<()> {
     let (problems, fits): (Vec<_>, Vec<String>) =
         plan.columns.iter().flat_map(|column| column.constants()).unzip();
     if fits.is_empty() {
         return Ok(());
     }
-    let row = session.clickhouse.row(&format!(
+    let row = clickhouse.row(&format!(
         "SELECT {}",
         fits.iter().map(|fits| format!("toUInt8({fits})")).collect::<Vec<_>>().join(", ")
     ))?;

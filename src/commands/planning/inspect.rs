@@ -2,39 +2,32 @@
 
 use anyhow::Result;
 
-use crate::commands::connect::Session;
 use crate::console;
 use crate::plan::job::Selection;
 use crate::plan::options::TableOptions;
 use crate::plan::table::Inspected;
 use crate::problem::{nearest_hint, problem, server_code};
-use crate::schema::clickhouse::table::{TableName, TargetTable};
+use crate::schema::clickhouse::table::TargetTable;
 use crate::schema::mysql::quote;
 use crate::schema::mysql::table::{SourceColumn, SourceTable, same_name};
 use crate::schema::mysql::types::SourceType;
-use crate::source::mysql::{catalog, selection};
+use crate::source::Source;
+use crate::target::Target;
 use crate::target::catalog::Catalog;
 
-/// Where each of the named tables goes.
-pub fn targets(session: &Session, selection: &Selection, tables: &[String]) -> Vec<TableName> {
-    tables.iter().map(|table| session.target_of(table, selection.options(table).target.as_deref())).collect()
-}
-
-pub fn read_targets(session: &Session, targets: &[TableName]) -> Result<Catalog> {
-    Catalog::read(&session.clickhouse, &targets.iter().map(|target| target.table.clone()).collect::<Vec<_>>())
-}
-
 /// Both sides of every selected table, for commands that only read.
-pub fn tables(session: &Session, selection: &Selection) -> Result<Vec<Inspected>> {
-    let selection = &selection::resolve(session, selection)?;
-    let sources = selection::sources(session, selection)?;
-    let names: Vec<String> = sources.iter().map(|table| table.name.clone()).collect();
-    pair(session, selection, sources, &read_targets(session, &targets(session, selection, &names))?)
+pub fn tables(source: &dyn Source, target: &Target, selection: &Selection) -> Result<Vec<Inspected>> {
+    let selection = &source.resolve(selection)?;
+    let sources = source.tables(selection)?;
+    let name = |table: &SourceTable| target.table_for(&table.name, &selection.options(&table.name));
+    let catalog = target.catalog(&sources.iter().map(name).collect::<Vec<_>>())?;
+    pair(source, target, selection, sources, &catalog)
 }
 
 /// Sets each source beside its target. Under `--all --tenant`, tables without tenants are named and left out.
 pub fn pair(
-    session: &Session,
+    from: &dyn Source,
+    target: &Target,
     selection: &Selection,
     sources: Vec<SourceTable>,
     catalog: &Catalog,
@@ -42,13 +35,12 @@ pub fn pair(
     let mut tables = Vec::new();
     for source in sources {
         let options = selection.options(&source.name);
-        let target_name = session.target_of(&source.name, options.target.as_deref());
-        if let Some(condition) = options.condition.as_ref().filter(|_| session.reader.tables_only().is_none())
-        {
-            describe(session, &source, "where", condition)?;
+        let target_name = target.table_for(&source.name, &options);
+        if let Some(condition) = options.condition.as_ref().filter(|_| from.direct().is_some()) {
+            describe(from, &source, "where", condition)?;
         }
         tables.push(Inspected {
-            expressions: expressions(session, &source, &options)?,
+            expressions: expressions(from, &source, &options)?,
             existing: catalog.table(&target_name).cloned(),
             namesakes: catalog
                 .namesakes(&target_name)
@@ -125,7 +117,11 @@ fn apply_null_as(selection: &Selection, tables: &mut [Inspected]) -> Result<()> 
 }
 
 /// The config's `from` settings as columns. A bare column name keeps that column's exact type.
-fn expressions(session: &Session, source: &SourceTable, options: &TableOptions) -> Result<Vec<SourceColumn>> {
+fn expressions(
+    origin: &dyn Source,
+    source: &SourceTable,
+    options: &TableOptions,
+) -> Result<Vec<SourceColumn>> {
     let column = |(name, from): (&String, &String)| {
         let bare =
             from.trim().strip_prefix('`').and_then(|rest| rest.strip_suffix('`')).unwrap_or(from.trim());
@@ -133,7 +129,7 @@ fn expressions(session: &Session, source: &SourceTable, options: &TableOptions) 
             return Ok(SourceColumn { name: name.clone(), ..column.clone() });
         }
         let sql = quote::expression(from);
-        let kind = describe(session, source, &format!("columns.{name}.from"), from)?;
+        let kind = describe(origin, source, &format!("columns.{name}.from"), from)?;
         Ok(SourceColumn {
             name: name.clone(),
             sql,
@@ -152,13 +148,12 @@ fn expressions(session: &Session, source: &SourceTable, options: &TableOptions) 
 }
 
 /// The type of the expression that the config has under `key`.
-fn describe(session: &Session, source: &SourceTable, key: &str, expression: &str) -> Result<SourceType> {
-    match catalog::describe(&session.reader, source, &[quote::expression(expression)]) {
-        Ok(mut kinds) => Ok(kinds.remove(0)),
+fn describe(origin: &dyn Source, source: &SourceTable, key: &str, expression: &str) -> Result<SourceType> {
+    match origin.describe(source, expression) {
         Err(error) if server_code(&error).is_some() => Err(problem(
             format!("{}: MySQL does not accept {key} = \"{expression}\": {error:#}", source.name),
             "correct that expression in the config",
         )),
-        Err(error) => Err(error),
+        other => other,
     }
 }

@@ -1,233 +1,270 @@
-//! From a job to a plan for each of its scopes. Every plan is made before any row moves.
+//! From a job to a plan for each of its tables. Every plan is made before any row moves.
 
 pub mod expiry;
 pub mod facts;
 pub mod inspect;
 pub mod probe;
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::thread;
 
 use anyhow::Result;
 
-use crate::commands::connect::Session;
+use crate::commands::connect::servers;
 use crate::execute::throttle;
 use crate::parallel::{self, finish};
 use crate::plan::cast::wire::Transport;
-use crate::plan::copy::{CopyPlan, Reading};
-use crate::plan::hazards;
-use crate::plan::insert::Load;
-use crate::plan::job::CopyJob;
-use crate::plan::options::Route;
-use crate::plan::route::{self, Choice, Reach};
+use crate::plan::copy::{CopyPlan, Failed, Share};
+use crate::plan::hazards::{self, Facts};
+use crate::plan::job::{CopyJob, Selection};
+use crate::plan::loading::Reading;
+use crate::plan::route::Choice;
 use crate::plan::scope::Scope;
-use crate::plan::table::{Inspected, TablePlan};
-use crate::plan::work_tables::Stem;
-use crate::problem::{Problem, hint_of, problem};
-use crate::publish::Step;
+use crate::plan::table::{Inspected, TENANT_COLUMNS, TablePlan};
+use crate::problem::{Problem, problem};
+use crate::publish::Way;
 use crate::schema::clickhouse::table::TableName;
 use crate::schema::mysql::select::Condition;
-use crate::source::mysql::reading::{self, Split};
-use crate::source::mysql::replica::{self, Replication};
-use crate::source::mysql::selection;
-use crate::target::ledger::{History, unix_seconds};
+use crate::source::mysql::reading::Split;
+use crate::source::mysql::replica::Replication;
+use crate::source::{Router, Source};
+use crate::target::history::History;
 use crate::target::lock::Claimed;
-use crate::target::mutations;
 use crate::target::survey::Survey;
+use crate::target::{Target, mutations};
 use crate::{cancel, console};
-
-/// A scope with its plan, or with the reason why it has none.
-pub struct Planned {
-    pub table: String,
-    pub target: TableName,
-    pub tenant: Option<String>,
-    pub plan: Result<CopyPlan>,
-}
 
 pub struct Plans {
     /// Largest first.
-    pub scopes: Vec<Planned>,
+    pub plans: Vec<CopyPlan>,
+    /// Each with its target.
+    pub refused: Vec<(TableName, Failed)>,
     pub replication: Replication,
     pub history: History,
 }
 
 /// ClickHouse's side of things, and the scopes that cannot be copied now.
-pub struct Ground {
+pub struct Surveyed {
     pub survey: Survey,
     pub blocked: Vec<(Claimed, Problem)>,
 }
 
+pub fn survey(target: &Target, scopes: &[Claimed]) -> Result<Survey> {
+    Survey::take(target, &scopes.iter().map(|scope| scope.target.clone()).collect::<Vec<_>>())
+}
+
+/// The plans alone. Nothing is locked or written.
+pub fn preview(source: &dyn Source, target: &Target, job: &CopyJob, split: Split) -> Result<Plans> {
+    plan(source, target, job, split, |scopes| {
+        Ok(Surveyed { survey: survey(target, scopes)?, blocked: Vec::new() })
+    })
+}
+
 /// `prepare` surveys ClickHouse, after whatever must come first: a real run locks and repairs.
 pub fn plan(
-    session: &Session,
+    source: &dyn Source,
+    target: &Target,
     job: &CopyJob,
-    prepare: impl FnOnce(&[Claimed]) -> Result<Ground>,
+    split: Split,
+    prepare: impl FnOnce(&[Claimed]) -> Result<Surveyed>,
 ) -> Result<Plans> {
     let _busy = console::busy("planning");
-    let job = &CopyJob { selection: selection::resolve(session, &job.selection)?, ..job.clone() };
+    let job = &Arc::new(CopyJob { selection: source.resolve(&job.selection)?, ..job.clone() });
     let selection = &job.selection;
-    let (sources, ground, reach, replication) = thread::scope(|scope| -> Result<_> {
-        let reach = scope.spawn(|| session.reach(job.route != Some(Route::Stream) && !job.consistent));
-        let replication = scope.spawn(|| match session.snapshot {
-            Some(_) => Ok(Replication::NoReplica),
-            None => replica::replication(&session.reader),
-        });
-        let sources = scope.spawn(|| selection::sources(session, selection));
-        let (sources, ground) = match &selection.tables {
+    let (sources, surveyed, router, replication) = thread::scope(|scope| -> Result<_> {
+        let router = scope.spawn(|| source.router(job));
+        let replication = scope.spawn(|| source.replication());
+        let sources = scope.spawn(|| source.tables(selection));
+        let (sources, surveyed) = match &selection.tables {
             Some(names) => {
-                let ground = claims(session, job, names).and_then(|claims| prepare(&claims));
-                (finish(sources)?, ground?)
+                let surveyed = claims(target, selection, names).and_then(|claims| prepare(&claims));
+                (finish(sources)?, surveyed?)
             }
             None => {
                 let sources = finish(sources)?;
                 let names: Vec<String> = sources.iter().map(|table| table.name.clone()).collect();
-                (sources, prepare(&claims(session, job, &names)?)?)
+                (sources, prepare(&claims(target, selection, &names)?)?)
             }
         };
-        Ok((sources, ground, finish(reach), finish(replication)?))
+        Ok((sources, surveyed, finish(router), finish(replication)?))
     })?;
     cancel::check()?;
     throttle::check_replication(replication, &job.limits)?;
-    if !ground.survey.sees_policies() {
+    if !surveyed.survey.sees_policies() {
         console::note(
             "the ClickHouse user lacks SHOW ROW POLICIES, so row policies on the target were not checked",
         );
     }
-    let inspected = inspect::pair(session, selection, sources, &ground.survey.catalog)?;
-    let tables =
-        parallel::map(&inspected, job.jobs, |table| plan_table(session, job, &ground.survey, &reach, table));
-    let wanted: Vec<_> = inspected
-        .iter()
-        .zip(&tables)
-        .flat_map(|table| selection.scopes().into_iter().map(move |tenant| (table, tenant)))
-        .collect();
-    let mut scopes = parallel::map(&wanted, job.jobs, |&((inspected, table), tenant)| {
-        let blocked = ground
-            .blocked
-            .iter()
-            .find(|(scope, _)| scope.target == inspected.target_name && scope.tenant.as_deref() == tenant);
-        let plan = match (blocked, table) {
-            (Some((_, why)), _) => Err(why.clone().into()),
-            (None, Err(error)) => Err(problem(format!("{error:#}"), hint_of(error))),
-            (None, Ok((table, route))) => plan_scope(session, job, &ground.survey, table, route, tenant),
-        };
-        Planned {
-            table: inspected.source.name.clone(),
-            target: inspected.target_name.clone(),
-            tenant: tenant.map(Into::into),
-            plan,
-        }
-    });
-    cancel::check()?;
-    scopes.sort_by_key(|scope| {
-        std::cmp::Reverse(scope.plan.as_ref().map_or(u64::MAX, |plan| plan.reading.estimated_bytes))
-    });
-    Ok(Plans { scopes, replication, history: ground.survey.history })
-}
-
-fn claims(session: &Session, job: &CopyJob, tables: &[String]) -> Result<Vec<Claimed>> {
-    let targets = inspect::targets(session, &job.selection, tables);
-    if let Some((at, target)) =
-        targets.iter().enumerate().find(|(at, target)| targets[..*at].contains(target))
+    let tables = inspect::pair(source, target, selection, sources, &surveyed.survey.catalog)?;
+    let planner = Planner { source, target, job, split, surveyed: &surveyed, router: &router };
+    let (mut plans, mut refused) = (Vec::new(), Vec::new());
+    for (table, (plan, failed)) in
+        tables.iter().zip(parallel::map(&tables, job.jobs, |table| planner.plan(table)))
     {
-        return Err(problem(
-            format!(
-                "{} and another table both go into {target}, and each would replace the other's rows",
-                tables[at]
-            ),
-            "give each table a `target` of its own",
-        ));
+        plans.extend(plan);
+        refused.extend(failed.into_iter().map(|failed| (table.target_name.clone(), failed)));
     }
-    let scopes = tables.iter().zip(targets).flat_map(|(table, target)| {
-        let column = job.selection.options(table).tenant_column.map(|name| name.to_lowercase());
-        let tenant_column =
-            column.filter(|name| !crate::plan::table::TENANT_COLUMNS.contains(&name.as_str()));
-        job.selection.scopes().into_iter().map(move |tenant| Claimed {
-            target: target.clone(),
-            tenant: tenant.map(Into::into),
-            tenant_column: tenant_column.clone(),
-        })
-    });
-    Ok(scopes.collect())
+    cancel::check()?;
+    plans.sort_by_key(|plan| std::cmp::Reverse(plan.reading.estimated_bytes));
+    Ok(Plans { plans, refused, replication, history: surveyed.survey.history })
 }
 
-fn plan_table(
-    session: &Session,
-    job: &CopyJob,
-    survey: &Survey,
-    reach: &Reach,
-    table: &Inspected,
-) -> Result<(Arc<TablePlan>, Choice)> {
-    let probed = probe::probe(session, job, table)?;
-    let plan = TablePlan::new(table.clone(), &job.allowed, &probed, session.servers())?;
-    plan.require_rules()?;
-    facts::check_constants(session, &plan)?;
-    if survey.mutating.contains(&plan.target.name.table) {
-        mutations::await_foreign_mutations(&session.clickhouse, &plan.target.name)?;
-    }
-    let route = route::choose(&plan, job.route, job.consistent, reach, session.servers())?;
-    Ok((Arc::new(plan), route))
-}
-
-/// How MySQL is to read the whole scope.
-pub fn reading(
-    session: &Session,
-    job: &CopyJob,
-    table: &TablePlan,
-    scope: &Scope,
-    route: &Choice,
-) -> Result<Reading> {
-    let split = match job.splits {
-        true => Split::For { jobs: job.jobs, rows_per_second: job.limits.rows_per_second },
-        false => Split::Never,
+fn claims(target: &Target, selection: &Selection, tables: &[String]) -> Result<Vec<Claimed>> {
+    let mut seen = HashSet::new();
+    let claim = |table: &String| {
+        let options = selection.options(table);
+        let target = target.table_for(table, &options);
+        if !seen.insert(target.clone()) {
+            return Err(problem(
+                format!(
+                    "{table} and another table both go into {target}, and each would replace the other's rows"
+                ),
+                "give each table a `target` of its own",
+            ));
+        }
+        let column = options.tenant_column.map(|name| name.to_lowercase());
+        let tenant_column = column.filter(|name| !TENANT_COLUMNS.contains(&name.as_str()));
+        Ok(Claimed { target, tenants: selection.tenants.iter().cloned().collect(), tenant_column })
     };
-    let mut reading = reading::choose(&session.reader, table.source(), scope, split)?;
-    if route.transport == Transport::Mounted
+    tables.iter().map(claim).collect()
+}
+
+/// The shares of one table that are still in the running, and those that have been refused.
+struct Sifting {
+    open: Vec<Option<String>>,
+    refused: Vec<(Option<String>, Problem)>,
+}
+
+impl Sifting {
+    /// Takes a verdict for each open share, and gives what the good ones hold.
+    fn sift<T>(&mut self, verdicts: impl IntoIterator<Item = Result<T, Problem>>) -> Vec<T> {
+        let mut kept = Vec::new();
+        for (tenant, verdict) in std::mem::take(&mut self.open).into_iter().zip(verdicts) {
+            match verdict {
+                Ok(good) => {
+                    kept.push(good);
+                    self.open.push(tenant);
+                }
+                Err(problem) => self.refused.push((tenant, problem)),
+            }
+        }
+        kept
+    }
+}
+
+struct Planner<'a> {
+    source: &'a dyn Source,
+    target: &'a Target,
+    job: &'a Arc<CopyJob>,
+    split: Split,
+    surveyed: &'a Surveyed,
+    router: &'a Router<'a>,
+}
+
+impl Planner<'_> {
+    fn plan(&self, table: &Inspected) -> (Option<CopyPlan>, Vec<Failed>) {
+        let open = self.job.selection.scopes().into_iter().map(|tenant| tenant.map(Into::into)).collect();
+        let (name, mut shares) = (&table.source.name, Sifting { open, refused: Vec::new() });
+        let plan = cancel::check().and_then(|()| self.plan_shares(table, &mut shares));
+        let (mut failed, tenants) =
+            (Failed::grouped(name, shares.refused), shares.open.into_iter().flatten().collect());
+        let plan = plan.map_err(|error| failed.push(Failed { table: name.clone(), tenants, error }));
+        (plan.ok().flatten(), failed)
+    }
+
+    fn plan_shares(&self, inspected: &Inspected, shares: &mut Sifting) -> Result<Option<CopyPlan>> {
+        let (source, target, job, Surveyed { survey, blocked }) =
+            (self.source, self.target, self.job, self.surveyed);
+        let unless_blocked = |tenant: &Option<String>| {
+            let covers = |scope: &Claimed| {
+                scope.tenants.is_empty()
+                    || tenant.as_ref().is_some_and(|tenant| scope.tenants.contains(tenant))
+            };
+            let found =
+                blocked.iter().find(|(scope, _)| scope.target == inspected.target_name && covers(scope));
+            found.map_or(Ok(()), |(_, why)| Err(why.clone()))
+        };
+        if shares.sift(shares.open.iter().map(unless_blocked).collect::<Vec<_>>()).is_empty() {
+            return Ok(None);
+        }
+        let (table, route) = self.plan_table(inspected)?;
+        let mut seen = HashMap::new();
+        let scope_of = |tenant: &Option<String>| {
+            let scope = Scope::new(&table, tenant.as_deref())?;
+            match scope.tenant().and_then(|tenant| {
+                Some((&tenant.value, seen.insert(tenant.stored.clone(), tenant.value.clone())?))
+            }) {
+                Some((value, other)) => Err(Problem::new(
+                    format!("tenant '{value}' is tenant '{other}' in another spelling"),
+                    "name it once",
+                )),
+                None => Ok(scope),
+            }
+        };
+        let scopes = shares.sift(shares.open.iter().map(scope_of).collect::<Vec<_>>());
+        let scope = Scope::of(&table, scopes.iter().flat_map(|scope| scope.tenants.clone()).collect());
+        let Some(way) = scopes.first().map(|_| Way::choose(&table, &scope, job.allowed.views)).transpose()?
+        else {
+            return Ok(None);
+        };
+        let (facts, spellings) = parallel::both(
+            || {
+                Ok::<_, anyhow::Error>((
+                    facts::of_shares(source, target, survey, &table, &scope)?,
+                    facts::next_version(&target.clickhouse, &table)?,
+                ))
+            },
+            || source.other_spellings(table.source(), &scope.tenants),
+        );
+        let ((facts, version), spellings) = (facts?, spellings?.into_iter().chain([Ok(Vec::new())]));
+        let share = |((scope, facts), spellings): ((Scope, Facts), Result<Vec<String>, Problem>)| {
+            hazards::spellings(&scope, &spellings?)?;
+            hazards::check(&table, &scope, &facts, &job.allowed).map(|()| Share { scope, facts })
+        };
+        let shares = shares.sift(scopes.into_iter().zip(facts).zip(spellings).map(share));
+        if shares.is_empty() {
+            return Ok(None);
+        }
+        let mut plan = CopyPlan {
+            scope: Scope::of(&table, shares.iter().flat_map(|share| share.scope.tenants.clone()).collect()),
+            table: table.clone(),
+            place: source.place().clone(),
+            reading: Reading::default(),
+            job: job.clone(),
+            work_database: target.work_database.clone(),
+            run: target.run.clone(),
+            shares,
+            route,
+            way,
+            version,
+        };
+        plan.reading = reading(source, &plan, self.split)?;
+        hazards::disk(&plan, survey.free_bytes)?;
+        Ok(Some(plan))
+    }
+
+    fn plan_table(&self, table: &Inspected) -> Result<(Arc<TablePlan>, Choice)> {
+        let (clickhouse, servers) = (&self.target.clickhouse, servers(self.source, self.target));
+        let probed = probe::probe(self.source, servers, self.job, table)?;
+        let plan = TablePlan::new(table.clone(), &self.job.allowed, &probed, servers)?;
+        plan.require_rules()?;
+        facts::check_constants(clickhouse, &plan)?;
+        if self.surveyed.survey.mutating.contains(&plan.target.name.table) {
+            mutations::await_foreign_mutations(clickhouse, &plan.target.name)?;
+        }
+        let route = (self.router)(&plan)?;
+        Ok((Arc::new(plan), route))
+    }
+}
+
+/// How the source is to read the plan's whole scope.
+pub fn reading(source: &dyn Source, plan: &CopyPlan, split: Split) -> Result<Reading> {
+    let mut reading = source.split(plan.table.source(), &plan.scope, split)?;
+    if plan.route.transport == Transport::Mounted
         && reading.ranges.iter().any(|range| range.clickhouse().is_none())
     {
         reading.ranges = vec![Condition::everything()];
     }
     Ok(reading)
-}
-
-fn plan_scope(
-    session: &Session,
-    job: &CopyJob,
-    survey: &Survey,
-    table: &Arc<TablePlan>,
-    route: &Choice,
-    tenant: Option<&str>,
-) -> Result<CopyPlan> {
-    let scope = Scope::new(table, tenant)?;
-    let step = Step::choose(table, &scope, job.allowed.views)?;
-    let (facts, source) = parallel::both(
-        || facts::of_target(session, survey, table, &scope),
-        || -> Result<_> {
-            Ok((
-                facts::other_spellings(session, table, &scope)?,
-                reading(session, job, table, &scope, route)?,
-            ))
-        },
-    );
-    let (mut facts, (other_spellings, reading)) = (facts?, source?);
-    facts.other_spellings = other_spellings;
-    (facts.estimated_rows, facts.estimated_bytes) =
-        reading.estimated_rows.map_or((facts.old_rows, 0), |rows| (rows, reading.estimated_bytes));
-    hazards::check(table, &scope, &facts, &job.allowed)?;
-    // Above every version there is, and above what a script that counts in seconds last wrote.
-    let version = facts.highest_version.saturating_add(1).max(unix_seconds());
-    Ok(CopyPlan {
-        table: table.clone(),
-        route: route.clone(),
-        source_identity: session.reader.server.identity.clone(),
-        path: session.gateway.path.clone(),
-        load: Load::new(table, route.transport, version, &session.reader.server),
-        pace: job.limits.rows_per_second.map(|rate| (rate / job.jobs as u64).max(1)),
-        stem: Stem::new(&table.target.name, tenant, &session.run),
-        work_database: session.work_database().into(),
-        scope,
-        facts,
-        reading,
-        step,
-    })
 }

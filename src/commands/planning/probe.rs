@@ -2,24 +2,23 @@
 
 use anyhow::Result;
 
-use crate::commands::connect::Session;
 use crate::parallel;
-use crate::plan::cast::date_range;
+use crate::plan::cast::{Servers, date_range};
 use crate::plan::create::{Needs, Probed, needs_probe};
 use crate::plan::job::CopyJob;
-use crate::plan::scope::Scope;
+use crate::plan::scope::{Scope, Tenant};
 use crate::plan::table::{Inspected, TablePlan};
-use crate::row::single;
-use crate::schema::mysql::select::Select;
+use crate::schema::mysql::select::{Condition, Select};
 use crate::schema::mysql::table::SourceColumn;
 use crate::schema::mysql::types::Kind;
-use crate::source::mysql::reading::{self, Split};
+use crate::source::Source;
+use crate::source::mysql::reading::Split;
 
 /// Up to this size a table is probed whole, so that its new target suits later tenants too.
 /// In a larger one, a small tenant's first copy must not cost a scan of everyone's rows.
 const PROBED_WHOLE: u64 = 50_000;
 
-pub fn probe(session: &Session, job: &CopyJob, table: &Inspected) -> Result<Probed> {
+pub fn probe(source: &dyn Source, servers: Servers, job: &CopyJob, table: &Inspected) -> Result<Probed> {
     let mut columns = table.to_create(&job.allowed);
     columns.retain(|column| needs_probe(column, &table.options));
     let mut probed = Probed::new();
@@ -28,32 +27,25 @@ pub fn probe(session: &Session, job: &CopyJob, table: &Inspected) -> Result<Prob
     }
     let _busy = crate::console::busy(format!("reading {} to choose its types", table.source.name));
     // The usual types tell which rows are meant. What is wrong with this plan is wrong with the real one.
-    let usual = TablePlan::new(table.clone(), &job.allowed, &probed, session.servers())?;
-    let tenants =
-        if table.source.estimated_rows > PROBED_WHOLE { job.selection.scopes() } else { vec![None] };
-    let (reader, mut answers) = (&session.reader, Vec::new());
-    for scope in tenants.into_iter().filter_map(|tenant| Scope::new(&usual, tenant).ok()) {
-        if reader.tables_only().is_some() {
-            let tests: Vec<String> = columns.iter().copied().map(mounted_oddities).collect();
-            answers.push(reader.over_mounted(&table.source, &tests.join(", "), &scope.source));
-            continue;
-        }
-        let tests: Vec<String> =
-            columns.iter().map(|column| format!("BIT_OR({})", oddities(session, column))).collect();
-        let split = Split::For { jobs: job.jobs, rows_per_second: None };
-        let reading = reading::choose(reader, &table.source, &scope, split)?;
-        answers.extend(parallel::map(&reading.ranges, job.jobs, |range| {
-            let from = format!(
-                "FROM {}{}{}",
-                table.source.for_reading(),
-                reading.hint,
-                scope.source.and(range).mysql()
-            );
-            reader.select(&Select::new(&tests, from))
-        }));
+    let usual = TablePlan::new(table.clone(), &job.allowed, &probed, servers)?;
+    let asked = job.selection.tenants.iter().filter(|_| table.source.estimated_rows > PROBED_WHOLE);
+    let tenants: Vec<Tenant> = asked.clone().filter_map(|tenant| Tenant::new(&usual, tenant).ok()).collect();
+    if tenants.is_empty() && asked.count() > 0 {
+        return Ok(probed);
     }
-    for rows in answers {
-        let row = single(rows?)?;
+    let scope = Scope::of(&usual, tenants);
+    let tests: Vec<String> =
+        columns.iter().map(|column| format!("BIT_OR({})", oddities(servers, column))).collect();
+    let mounted = columns.iter().copied().map(mounted_oddities).collect::<Vec<_>>().join(", ");
+    let reading =
+        source.split(&table.source, &scope, Split::For { jobs: job.jobs, rows_per_second: None })?;
+    let read = |range: &Condition| {
+        let rows = scope.source.and(range);
+        let from = format!("FROM {}{}{}", table.source.for_reading(), reading.hint, rows.mysql());
+        source.aggregate(&table.source, &Select::new(&tests, from), &mounted, &rows)
+    };
+    for row in parallel::map(&reading.ranges, job.jobs, read) {
+        let row = row?;
         for (index, column) in columns.iter().enumerate() {
             let (bits, needs) = (row.number::<u64>(index)?, probed.entry(column.name.clone()).or_default());
             *needs = needs.and(Needs { null: bits & 1 != 0, far_dates: bits & 2 != 0, text: bits & 4 != 0 });
@@ -65,7 +57,7 @@ pub fn probe(session: &Session, job: &CopyJob, table: &Inspected) -> Result<Prob
 /// Bits for one value: 1 a zero date, 2 beyond Date32, 4 only text holds it. The first test is
 /// quick and passes most dates. The rest are read as numbers, since MySQL's date functions and
 /// comparisons fail on the very values that we look for.
-fn oddities(session: &Session, column: &SourceColumn) -> String {
+fn oddities(servers: Servers, column: &SourceColumn) -> String {
     let v = &column.sql;
     let day = match column.kind.kind {
         Kind::Vector => return format!("4 * ISNULL({v})"),
@@ -73,7 +65,7 @@ fn oddities(session: &Session, column: &SourceColumn) -> String {
         Kind::Date => format!("({v} + 0)"),
         _ => format!("(({v} + 0) DIV 1000000)"),
     };
-    let (first, last) = date_range(&session.clickhouse.server);
+    let (first, last) = date_range(servers.clickhouse);
     let (year, month, date) =
         (format!("({day} DIV 10000)"), format!("({day} DIV 100 % 100)"), format!("({day} % 100)"));
     let leap = format!("({year} % 4 = 0 AND ({year} % 100 <> 0 OR {year} % 400 = 0))");

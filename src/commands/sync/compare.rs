@@ -1,27 +1,35 @@
 //! A round by comparison: load the keys, find the rows that differ, and apply them.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Mutex;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::decide::{Trail, setting};
-use super::{NeedsCopy, Round, Tally, split};
-use crate::execute::load::Stager;
-use crate::plan::cast::wire::Transport;
+use super::decide::{ChangeSource, RoundPlan};
+use super::round::{Applied, Round, Tally, may_stream};
+use crate::commands::connect::servers;
+use crate::commands::planning;
+use crate::execute::load::Staged;
+use crate::execute::{Hooks, checks};
+use crate::parallel;
 use crate::plan::copy::CopyPlan;
+use crate::plan::insert::Insert;
+use crate::plan::loading::Count;
+use crate::plan::program::Program;
 use crate::plan::saved::{Mark, Unsettled};
 use crate::plan::sync::comparison::Comparison;
 use crate::plan::sync::keys::most_keys;
-use crate::plan::sync::patch::Patch;
 use crate::plan::sync::versions::Version;
-use crate::plan::work_tables::drop_tables;
+use crate::plan::sync::{FullCopy, patch};
 use crate::problem::server_code;
 use crate::row::Row;
 use crate::source::mysql::binlog::watch::too_many;
+use crate::source::mysql::catalog;
 use crate::source::mysql::changed::RowKey;
+use crate::source::{ChangeLog, Source};
+use crate::target::Target;
 use crate::target::ledger::unix_seconds;
-use crate::{cancel, parallel, retry};
 
 const MEMORY_LIMIT_EXCEEDED: u32 = 241;
 
@@ -30,14 +38,12 @@ fn unix_millis() -> u64 {
 }
 
 struct Differences {
-    /// MySQL's rows.
-    scanned: u64,
     /// The hashes of the keys that are new, gone or changed.
     changed: BTreeSet<u64>,
     /// Those that MySQL has, and that are to be read again.
     keys: HashMap<u64, RowKey>,
-    /// Whether the target has a row of any changed key.
-    replaces: bool,
+    /// For each share: its rows in MySQL, those that are read again, and its changed keys.
+    shares: Vec<[u64; 3]>,
     unsettled: Option<Unsettled>,
 }
 
@@ -46,79 +52,113 @@ fn hashed_key(row: &Row) -> Result<(u64, RowKey)> {
     Ok((row.number(0)?, row.text(1).split(',').skip(1).map(hex::decode).collect::<Result<_, _>>()?))
 }
 
-impl Round<'_> {
-    /// `logged` are keys that the binlog has shown to have changed.
-    pub(super) fn compare(&self, comparison: &Comparison, logged: &[RowKey]) -> Result<Tally> {
-        let (session, plan) = (self.engine.session, self.plan);
-        let bookmark = match &self.course.trail {
-            Trail::Binlog(tail) => Some(tail.awaited()?),
-            _ => None,
+/// Looks at a load's rows before they are dropped.
+struct Look<'a, T>(&'a (dyn Fn(&Staged) -> Result<T> + Sync), Mutex<Option<T>>);
+
+impl<T: Send> Hooks for Look<'_, T> {
+    fn accept(&self, staged: &Staged) -> Result<()> {
+        *self.1.lock().unwrap() = Some(self.0(staged)?);
+        Ok(())
+    }
+}
+
+impl RoundPlan {
+    pub fn comparison(&self, source: &dyn Source, target: &Target, plan: &CopyPlan) -> Result<Comparison> {
+        let (identity, version, reader) = match (&self.changes, source.changes()) {
+            (ChangeSource::Versions(identity, version), ChangeLog::Mysql(reader)) => {
+                (identity, Some(version), reader)
+            }
+            (ChangeSource::Binlog(identity, _), ChangeLog::Mysql(reader)) => (identity, None, reader),
+            _ => unreachable!("only rows with keys in MySQL are compared"),
         };
-        let (mut load, started) = (comparison.load.clone(), unix_millis());
+        let cascaded = catalog::cascaded_columns(reader, plan.table.source())?;
+        let mut comparison =
+            Comparison::new(plan, identity, version, &cascaded, servers(source, target)).map_err(FullCopy)?;
         if !comparison.is_covered {
-            load.reading = split(session, self.job, plan)?.reading;
+            comparison.loading.reading = planning::reading(source, plan, plan.job.split())?;
         }
-        let stager = Stager::new(self.engine, &load);
-        self.engine.progress.expect(plan.facts.estimated_rows as i64);
-        let found = stager
-            .fill(&[])
-            .and_then(|staged| self.differences(comparison, logged, staged.staging.rows, started));
-        let cleared = cancel::shielded(|| stager.clear(false, false));
-        let Differences { scanned, changed, keys, replaces, unsettled } =
-            found.and_then(|found| cleared.map(|_| found)).map_err(|error| match server_code(&error) {
+        Ok(comparison)
+    }
+}
+
+impl Round<'_> {
+    pub fn compare(&self, plan: &CopyPlan) -> Result<Applied> {
+        let (keys, comparison) =
+            (self.plan.keys(self.source, plan), self.plan.comparison(self.source, self.target, plan)?);
+        let logged = keys
+            .as_ref()
+            .map(|(keys, pass)| pass.binlog.await_commits().and_then(|()| keys.all()))
+            .transpose()?;
+        let (logged, started) = (logged.unwrap_or_default(), unix_millis());
+        self.run
+            .executor
+            .loader
+            .progress
+            .expect(comparison.loading.reading.estimated_rows.unwrap_or(0) as i64);
+        let found = self.look(&comparison.program(plan), &|staged| {
+            self.differences(plan, &comparison, &logged, staged.staging.rows, started)
+        });
+        let Differences { changed, keys: read, shares, unsettled } =
+            found.map_err(|error| match server_code(&error) {
                 Some(MEMORY_LIMIT_EXCEEDED) => {
-                    NeedsCopy("ClickHouse has too little memory to compare the keys".into()).into()
+                    FullCopy::because("ClickHouse has too little memory to compare the keys").into()
                 }
-                _ => self.refusal(error),
+                _ => error,
             })?;
-        let mut tally = Tally {
-            changed: changed.len() as u64,
-            counted: plan.scope.clone(),
-            source: scanned,
-            target: plan.facts.old_rows,
-            held: plan.facts.old_rows,
-            explained: 0,
-            deleted: None,
-            mark: bookmark.or(unsettled.map(Mark::Version)),
-        };
-        if changed.is_empty() {
-            return Ok(tally);
+        checks::shrink(plan, &shares.iter().map(|[scanned, ..]| *scanned).collect::<Vec<_>>())?;
+
+        let (mut counts, mut published): (Vec<_>, _) =
+            (plan.shares.iter().map(|share| (0, share.facts.old_rows)).collect(), None);
+        let is_changed = plan.shares.iter().zip(&shares).filter(|(_, [.., changed])| *changed > 0);
+        if !changed.is_empty() {
+            let (patched, identity) = (
+                plan.with_shares(is_changed.map(|(share, _)| share.clone()).collect()),
+                &comparison.identity,
+            );
+            let loading = patch::loading(
+                &patched,
+                identity,
+                &Vec::from_iter(read.into_values()),
+                may_stream(self.source, plan),
+                "differing",
+            )?;
+            let program = patch::program(&patched, loading, &identity.hashed_rows(changed.into_iter()))?;
+            (counts, published) = self.apply(plan, &program, &|_| Ok(()))?;
         }
-        let keys: Vec<RowKey> = keys.into_values().collect();
-        let mut patch = self.patch(comparison, &keys, changed.into_iter())?;
-        (patch.changed, patch.replaces) = (tally.changed, replaces);
-        let applied = self.apply(&patch, |_| Ok(()))?;
-        tally.source = scanned - patch.read + applied.found;
-        (tally.target, tally.held) = (applied.rows, applied.rows);
         // A key that is not found again was deleted just now, unless MySQL's count says otherwise.
-        if applied.found < patch.read
-            && session.reader.count(plan.table.source(), &plan.scope.source)? == scanned
-        {
-            tally.source = scanned;
-        }
-        Ok(tally)
+        let is_short = shares.iter().zip(&counts).any(|([_, read, _], (found, _))| found < read);
+        let recounted =
+            is_short.then(|| self.source.count_shares(plan.table.source(), &plan.scope)).transpose()?;
+        let tally = |at: usize| {
+            let ([scanned, read, changed], (found, held)) = (shares[at], counts[at]);
+            let is_steady = found < read && recounted.as_ref().is_some_and(|counts| counts[at] == scanned);
+            let mark = keys
+                .as_ref()
+                .map(|(keys, pass)| pass.mark(&[keys.shares[at]]))
+                .or(unsettled.clone().map(Mark::Version));
+            let source = if is_steady { scanned } else { scanned - read + found };
+            Tally { changed, source, target: held, held, mark, ..Tally::default() }
+        };
+        Ok(Applied { plan: plan.clone(), tallies: (0..shares.len()).map(tally).collect(), published })
     }
 
-    fn patch(
-        &self,
-        comparison: &Comparison,
-        keys: &[RowKey],
-        hashes: impl Iterator<Item = u64>,
-    ) -> Result<Patch> {
-        let (identity, setting) = (&comparison.identity, setting(self.engine.session, self.job));
-        Ok(Patch::new(self.plan, identity, keys, &identity.hashed_rows(hashes), setting)
-            .map_err(NeedsCopy)?)
+    fn look<T: Send>(&self, program: &Program, at: &(dyn Fn(&Staged) -> Result<T> + Sync)) -> Result<T> {
+        let look = Look(at, Mutex::default());
+        self.run.executor.run(program, &look)?;
+        look.1.into_inner().unwrap().context("the program has no load")
     }
 
+    /// `logged` are keys that the binlog has shown to have changed.
     fn differences(
         &self,
+        plan: &CopyPlan,
         comparison: &Comparison,
         logged: &[RowKey],
         scanned: u64,
         started: u64,
     ) -> Result<Differences> {
-        let (clickhouse, most) = (&self.engine.session.clickhouse, most_keys(self.plan));
-        let within_limit = |keys: usize| if keys > most { Err(NeedsCopy(too_many(most))) } else { Ok(()) };
+        let (clickhouse, most) = (&self.target.clickhouse, most_keys(plan.old_rows()));
+        let within_limit = |keys: usize| if keys > most { Err(FullCopy(too_many(most))) } else { Ok(()) };
         let hashes = |rows: &[Row]| rows.iter().map(|row| row.number(0)).collect::<Result<BTreeSet<u64>>>();
         let top = |version: &Version, except: &BTreeSet<u64>| -> Result<i128> {
             let sql = comparison.top(version, unix_seconds(), except.iter().copied());
@@ -138,24 +178,32 @@ impl Round<'_> {
         };
         within_limit(unequal.len().div_ceil(2))?;
         let mut changed = hashes(&unequal)?;
-        let (in_source, in_target): (Vec<&Row>, _) = unequal.iter().partition(|row| row.get(1) != Some(""));
-        let mut keys: HashMap<u64, RowKey> = in_source.into_iter().map(hashed_key).collect::<Result<_>>()?;
+        let in_source = unequal.iter().filter(|row| row.get(1) != Some(""));
+        let mut keys: HashMap<u64, RowKey> = in_source.map(hashed_key).collect::<Result<_>>()?;
         let (mut further, mut unsettled) = (BTreeSet::new(), None);
         if !logged.is_empty() {
             further = hashes(&clickhouse.rows(&comparison.hashes_of(logged))?)?;
         }
         if let Some((version, newest)) = comparison.version.as_ref().zip(newest) {
             let column = version.column().name.clone();
-            let last = match &self.last().saved.mark {
-                Some(Mark::Version(last)) if last.column == column => last.clone(),
-                _ => Unsettled {
-                    floor: version.first_floor(top(version, &changed)?, self.last().seconds).to_string(),
-                    top: newest.to_string(),
-                    since: unix_millis(),
-                    column,
-                },
+            let lasts = plan.shares.iter().filter_map(|share| self.plan.of(share).last.as_ref().ok());
+            let saved = lasts.clone().map(|last| match &last.mark {
+                Some(Mark::Version(saved)) if saved.column == column => Some(saved.clone()),
+                _ => None,
+            });
+            let last = match saved
+                .collect::<Option<Vec<_>>>()
+                .and_then(|saved| saved.into_iter().reduce(Unsettled::covering))
+            {
+                Some(last) => last,
+                None => {
+                    let seconds = lasts.map(|last| last.seconds).fold(0.0, f64::max);
+                    let floor = version.first_floor(top(version, &changed)?, seconds).to_string();
+                    Unsettled { floor, top: newest.to_string(), since: unix_millis(), column }
+                }
             };
-            further = hashes(&self.changed_in_place(comparison, version, last.floor.parse()?, &changed)?)?;
+            further =
+                hashes(&self.changed_in_place(plan, comparison, version, last.floor.parse()?, &changed)?)?;
             within_limit(further.len())?;
             unsettled = Some(version.advance(last, newest, started, unix_millis()));
         }
@@ -168,46 +216,51 @@ impl Round<'_> {
             }
         }
         within_limit(changed.len())?;
-        Ok(Differences { scanned, changed, keys, replaces: !in_target.is_empty(), unsettled })
+        let mut shares = vec![[scanned, keys.len() as u64, changed.len() as u64]];
+        if let Some(sql) = comparison.per_tenant(&changed) {
+            let rows = clickhouse.rows(&sql)?;
+            let (scanned, read, changed) =
+                (plan.scope.counts(&rows, 1)?, plan.scope.counts(&rows, 2)?, plan.scope.counts(&rows, 3)?);
+            shares = (0..scanned.len()).map(|at| [scanned[at], read[at], changed[at]]).collect();
+        }
+        Ok(Differences { changed, keys, shares, unsettled })
     }
 
     /// Reads the rows with unsettled versions again, and gives the hashes of the keys of those that
     /// differ from the target's. Keys that are `known` to have changed need no such look.
     fn changed_in_place(
         &self,
+        plan: &CopyPlan,
         comparison: &Comparison,
         version: &Version,
         floor: i128,
         known: &BTreeSet<u64>,
     ) -> Result<Vec<Row>> {
-        let (session, most, now) = (self.engine.session, most_keys(self.plan), unix_seconds());
-        let recent =
-            session.clickhouse.rows(&comparison.recent_keys(version, floor, now, most + known.len() + 1))?;
+        let (clickhouse, most, now) = (&self.target.clickhouse, most_keys(plan.old_rows()), unix_seconds());
+        let recent = clickhouse.rows(&comparison.recent_keys(version, floor, now, most + known.len() + 1))?;
         let mut recent: HashMap<u64, RowKey> = recent.iter().map(hashed_key).collect::<Result<_>>()?;
         recent.retain(|hash, _| !known.contains(hash));
         if recent.is_empty() {
             return Ok(Vec::new());
         }
         let keys: Vec<RowKey> = recent.into_values().collect();
-        let by_key = (keys.len() <= most).then(|| self.patch(comparison, &keys, std::iter::empty()).ok());
-        let plan: CopyPlan = match by_key.flatten() {
-            Some(patch) => patch.plan,
+        let by_key = || {
+            patch::loading(plan, &comparison.identity, &keys, may_stream(self.source, plan), "recent").ok()
+        };
+        let loading = match (keys.len() <= most).then(by_key).flatten() {
+            Some(loading) => loading,
             None => {
-                let mut scan = split(session, self.job, self.plan)?;
-                if scan.route.transport != Transport::Mounted {
-                    scan.scope.source = scan.scope.source.and(&version.source_between(floor, now));
-                }
+                let (reading, transport) =
+                    (planning::reading(self.source, plan, plan.job.split())?, plan.route.transport);
+                let insert = Insert::new(&plan.table, transport, plan.version, plan.place.dialect);
+                let mut scan = plan.loading(plan.prefix().apart("recent"), reading, insert, Count::Not);
+                scan.scope.source = scan.scope.source.and(&version.source_between(floor, now));
                 scan
             }
         };
-        let mut tables = Vec::new();
-        let differing = retry::when_lost(|| {
-            let table = plan.working(&format!("recent{}", tables.len()));
-            tables.push(table.clone());
-            self.stage(&plan, keys.len() as u64, &table)?;
-            session.clickhouse.request(comparison.differing(&plan.table, &table, most + 1)).rows()
-        });
-        let cleared = cancel::shielded(|| session.clickhouse.execute(&drop_tables(&tables)));
-        differing.and_then(|rows| cleared.map(|()| rows))
+        let differing = |staged: &Staged| {
+            clickhouse.rows(&comparison.differing(&plan.table, &staged.staging.table, most + 1))
+        };
+        self.look(&Program::loading(plan, loading), &differing)
     }
 }

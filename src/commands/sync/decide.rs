@@ -1,57 +1,48 @@
-//! The one decision of each scope: nothing changed, apply these keys, or copy afresh because of this.
+//! The one decision for each share: apply its logged keys, compare it, or copy it afresh for some reason.
+
+use std::collections::HashMap;
 
 use anyhow::Result;
 
 use super::SyncJob;
-use super::follow::{self, Tail};
-use super::record::{self, Last};
+use super::follow::{self, Followed, Pass};
+use super::record::{self, Last, NO_POSITION};
 use crate::commands::bookmarks::SMALL_SCOPE;
-use crate::commands::connect::Session;
-use crate::commands::planning::Planned;
+use crate::commands::connect::servers;
 use crate::parallel;
-use crate::plan::copy::CopyPlan;
-use crate::plan::options::Route;
-use crate::plan::saved::Mark;
+use crate::plan::copy::{CopyPlan, Failed, Share};
+use crate::plan::saved::{Mark, Saved};
+use crate::plan::sync::FullCopy;
 use crate::plan::sync::comparison::Comparison;
 use crate::plan::sync::keys::Identity;
-use crate::plan::sync::patch::{Patch, Setting};
 use crate::problem::{Problem, nearest_hint, problem};
 use crate::schema::mysql::table::SourceColumn;
-use crate::source::mysql::binlog::stamp::{Stamp, Unlogged};
-use crate::source::mysql::binlog::watch::Watch;
-use crate::source::mysql::binlog::{Binlog, Bookmark, Gap};
-use crate::source::mysql::catalog;
-use crate::source::mysql::changed::RowKey;
+use crate::source::mysql::binlog::scan::Scanned;
+use crate::source::mysql::binlog::stamp::Unlogged;
+use crate::source::mysql::binlog::watch::{Seen, Watch};
+use crate::source::mysql::binlog::{Binlog, Bookmark, Position};
+use crate::source::mysql::reader::Reader;
 use crate::source::mysql::replica::Replication;
-use crate::target::ledger::{History, unix_seconds};
-
-#[derive(Debug, Clone)]
-pub enum Decision {
-    Unchanged,
-    Apply(Box<Patch>),
-    /// The keys are known only once the two sides are compared, apart from these of the binlog.
-    Compare(Box<Comparison>, Vec<RowKey>),
-    Copy(Gap),
-}
+use crate::source::{ChangeLog, Source};
+use crate::target::Target;
+use crate::target::history::History;
 
 /// What tells the next round of changes, and so which mark this one saves.
-pub enum Trail {
+pub enum ChangeSource {
     /// Nothing does: every round is a full copy.
     None,
-    Binlog(Box<Tail>),
-    /// With the column's name.
-    Versions(String),
-    /// The source is an Iceberg table.
+    Binlog(Identity, Pass),
+    Versions(Identity, SourceColumn),
     Snapshot,
 }
 
-impl Trail {
+impl ChangeSource {
     pub fn name(&self) -> Option<String> {
         match self {
             Self::None => None,
             Self::Snapshot => Some("the snapshot".into()),
             Self::Binlog(..) => Some("the binlog".into()),
-            Self::Versions(column) => Some(column.clone()),
+            Self::Versions(_, column) => Some(column.name.clone()),
         }
     }
 }
@@ -65,142 +56,173 @@ pub enum Doubt {
     LateCommit,
 }
 
-pub struct Course {
-    /// The scope's plan, with what the binlog adds to its facts.
-    pub plan: CopyPlan,
-    pub decision: Decision,
-    pub trail: Trail,
-    /// The run that this round goes on from, if what it left still holds.
-    pub last: Option<Last>,
+/// What is known of one share.
+pub struct Decision {
+    /// The run to go on from, or else why there is to be a full copy.
+    pub last: Result<Last, FullCopy>,
+    pub followed: Option<Followed>,
     pub doubt: Option<Doubt>,
 }
 
-impl Course {
-    /// A full copy unless there is a `last` run to go on from.
-    fn new(plan: &CopyPlan, trail: Trail, last: Result<Last, Gap>, decision: Decision) -> Self {
-        let decision = last.as_ref().map_or_else(|why| Decision::Copy(why.clone()), |_| decision);
-        Self { plan: plan.clone(), decision, trail, last: last.ok(), doubt: None }
+/// One table's round.
+pub struct RoundPlan {
+    /// With what the binlog adds to its facts.
+    pub plan: CopyPlan,
+    pub changes: ChangeSource,
+    decisions: HashMap<Option<String>, Decision>,
+}
+
+impl RoundPlan {
+    fn new(plan: &CopyPlan, changes: ChangeSource, last: impl Fn(&Share) -> Result<Last, FullCopy>) -> Self {
+        let decision = |share: &Share| {
+            (share.tenant().map(Into::into), Decision { last: last(share), followed: None, doubt: None })
+        };
+        Self { decisions: plan.shares.iter().map(decision).collect(), plan: plan.clone(), changes }
     }
 
-    fn always_copy(plan: &CopyPlan, why: Gap) -> Self {
-        Self::new(plan, Trail::None, Err(why), Decision::Unchanged)
+    pub fn of(&self, share: &Share) -> &Decision {
+        &self.decisions[&share.tenant().map(Into::into)]
+    }
+
+    /// The shares whose changed keys are known, and those that must be compared to find them. The
+    /// binlog does not hold the rows that a cascade changes.
+    pub fn incremental(&self) -> [Option<CopyPlan>; 2] {
+        let is_compared = |decision: &Decision| {
+            matches!(self.changes, ChangeSource::Versions(..))
+                || decision.followed.as_ref().is_some_and(|followed| followed.seen.cascades)
+        };
+        [false, true].map(|compared| {
+            self.plan.only(|share| self.of(share).last.is_ok() && is_compared(self.of(share)) == compared)
+        })
+    }
+
+    /// Takes in what the pass over the binlog saw of each share, and where it ended.
+    fn follow(&mut self, watches: Vec<Watch>, end: &Position, seen: &mut impl Iterator<Item = Seen>) {
+        let ChangeSource::Binlog(_, Pass { stamp, .. }) = &self.changes else { return };
+        for (share, watch) in self.plan.shares.iter_mut().zip(watches) {
+            let Some(decision) = self.decisions.get_mut(&share.tenant().map(Into::into)) else { continue };
+            let bookmark = decision.last.as_ref().ok().and_then(|last| bookmark(last).ok()).cloned();
+            let seen = bookmark.as_ref().and_then(|_| seen.next()).unwrap_or_default();
+            if let Some(bookmark) = bookmark {
+                share.facts.logged_removals = if seen.cascades { u64::MAX } else { seen.removals };
+                let unlogged = stamp.since(&bookmark.stamp, seen.has_rows || seen.cascades, seen.has_rebuild);
+                if let (Some(why), _) | (None, Unlogged::Surely(why)) =
+                    (seen.gap.as_ref().or(seen.overflow.as_ref()), &unlogged)
+                {
+                    decision.last = Err(FullCopy::because(why));
+                }
+                decision.doubt = match unlogged {
+                    _ if seen.xa.committed_unseen || !bookmark.awaited => Some(Doubt::LateCommit),
+                    Unlogged::Maybe if share.facts.old_rows <= SMALL_SCOPE => Some(Doubt::Unlogged),
+                    _ => None,
+                };
+            }
+            decision.followed = Some(Followed {
+                watch: Watch { from: end.clone(), unrelated_xa: seen.xa.unrelated(), ..watch },
+                seen,
+            });
+        }
     }
 }
 
-/// A scope before the one pass over the binlog.
-enum Pending {
-    Decided(Box<Course>),
-    Watching(Box<Watching>),
-}
-
-struct Watching {
-    identity: Identity,
-    watch: Watch,
-    /// The error says why the watch has no position to start from.
-    start: Result<(Last, Bookmark), Gap>,
+fn bookmark(last: &Last) -> Result<&Bookmark, FullCopy> {
+    match &last.mark {
+        Some(Mark::Binlog(bookmark)) => Ok(bookmark),
+        Some(Mark::Version(_)) => Err(FullCopy::because("the last round found its changes another way")),
+        None => Err(FullCopy::because(NO_POSITION)),
+    }
 }
 
 pub struct Decider<'a> {
-    pub session: &'a Session,
+    pub source: &'a dyn Source,
+    pub target: &'a Target,
     pub job: &'a SyncJob,
     pub history: &'a History,
     pub replication: Replication,
 }
 
 impl Decider<'_> {
-    /// A course for each scope that has a plan.
-    pub fn decide(&self, scopes: &[Planned]) -> Result<Vec<Option<Result<Course>>>> {
-        let reader = &self.session.reader;
-        let plans: Vec<&CopyPlan> = scopes.iter().filter_map(|scope| scope.plan.as_ref().ok()).collect();
-        let binlog = Binlog::open(reader, self.replication)?;
-        let mut tables: Vec<String> = plans.iter().map(|plan| plan.table.source().name.clone()).collect();
-        tables.sort_unstable();
-        tables.dedup();
+    /// One pass over the binlog serves all plans.
+    pub fn decide(&self, plans: &[CopyPlan]) -> Result<Vec<Result<RoundPlan, Failed>>> {
+        let ChangeLog::Mysql(reader) = self.source.changes() else {
+            return Ok(plans.iter().map(|plan| Ok(self.going_on(plan, ChangeSource::Snapshot))).collect());
+        };
+        let binlog = match Binlog::open(reader, self.replication) {
+            Ok(binlog) => Ok(binlog),
+            Err(error) => Err(error
+                .downcast::<Problem>()
+                .map(|why| FullCopy(format!("{}; {}", why.cause, why.hint)))?),
+        };
+        let tables: Vec<String> = plans.iter().map(|plan| plan.table.source().name.clone()).collect();
         let usable = binlog.as_ref().ok().filter(|_| !tables.is_empty());
-        let (stamps, pending) = parallel::both(
-            || usable.map(|binlog| binlog.stamps(&reader.database, Some(&tables))).transpose(),
-            || parallel::map(&plans, self.job.copy.jobs, |plan| self.prepare(plan, &binlog)),
-        );
-        let stamps = stamps?.unwrap_or_default();
-        let watching = || {
-            pending.iter().filter_map(|pending| match pending {
-                Ok(Pending::Watching(watching)) => Some(watching),
-                _ => None,
+        let stamps = usable
+            .map(|binlog| binlog.stamps(&reader.database, Some(&tables)))
+            .transpose()?
+            .unwrap_or_default();
+        let mut rounds = parallel::map(plans, self.job.copy.jobs, |plan| {
+            let stamp = stamps.get(&plan.table.source().name).copied().unwrap_or_default();
+            let pass = binlog.clone().map(|binlog| Pass { binlog, stamp });
+            self.prepare(plan, reader, pass).or_else(|error| match error.downcast::<FullCopy>() {
+                Ok(why) => Ok((always_copy(plan, &why), Vec::new())),
+                Err(error) => Err(Failed::new(plan, error)),
             })
-        };
-        let watches =
-            watching().filter(|scope| scope.start.is_ok()).map(|scope| scope.watch.clone()).collect();
-        let mut scanned = (usable.filter(|_| watching().next().is_some()))
-            .map(|binlog| binlog.scan(watches).map(|scanned| (binlog, scanned.end, scanned.seen.into_iter())))
-            .transpose()?;
-        let mut courses = plans.iter().zip(pending).map(|(plan, pending)| match (pending?, &mut scanned) {
-            (Pending::Decided(course), _) => Ok(*course),
-            (Pending::Watching(_), Some((_, Err(gap), _))) => Ok(Course::always_copy(plan, gap.clone())),
-            (Pending::Watching(scope), Some((binlog, Ok(end), seen))) => {
-                let Watching { identity, watch, start } = *scope;
-                let seen = start.as_ref().ok().and_then(|_| seen.next()).unwrap_or_default();
-                let watch = Watch { from: end.clone(), unrelated_xa: seen.xa.unrelated(), ..watch };
-                let stamp: Stamp = stamps.get(&watch.table).copied().unwrap_or_default();
-                self.by_binlog(plan, Tail { binlog: binlog.clone(), identity, watch, seen, stamp }, start)
-            }
-            (Pending::Watching(_), None) => unreachable!("a watch needs a binlog"),
         });
-        Ok(scopes.iter().map(|scope| scope.plan.as_ref().ok().and_then(|_| courses.next())).collect())
-    }
-
-    fn prepare(&self, plan: &CopyPlan, binlog: &Result<Binlog, Problem>) -> Result<Pending> {
-        let decided = |course| Ok(Pending::Decided(Box::new(course)));
-        let always_copy = |why: Gap| decided(Course::always_copy(plan, why));
-        let last = record::last(plan, self.history);
-        if self.session.snapshot.is_some() {
-            return decided(Course::new(plan, Trail::Snapshot, last, Decision::Unchanged));
-        }
-        let version = self.version_column(plan)?;
-        let identity = match Identity::of(&plan.table)
-            .and_then(|identity| follow::reads_only_its_row(plan).map(|()| identity))
-        {
-            Ok(identity) => identity,
-            Err(why) => return always_copy(why),
-        };
-        match (version, binlog) {
-            (Some(_), _) if self.session.reader.tables_only().is_some() => {
-                always_copy("comparing versions through one tunnel takes ClickHouse 26.7".into())
-            }
-            (Some(version), _) => match self.comparison(plan, &identity, Some(version), Vec::new())? {
-                Decision::Copy(why) => always_copy(why),
-                compare => decided(Course::new(plan, Trail::Versions(version.name.clone()), last, compare)),
-            },
-            (None, Err(unusable)) => always_copy(format!("{}; {}", unusable.cause, unusable.hint)),
-            (None, Ok(binlog)) => {
-                let mut watch = match follow::watch(binlog, plan, &identity)? {
-                    Ok(watch) => watch,
-                    Err(why) => return always_copy(why),
-                };
-                let start = last.and_then(|last| match last.saved.mark.clone() {
-                    Some(Mark::Binlog(bookmark)) => {
-                        (watch.from, watch.unrelated_xa) =
-                            (bookmark.position.clone(), bookmark.unrelated_xa.clone());
-                        Ok((last, bookmark))
-                    }
-                    Some(Mark::Version(_)) => Err("the last round found its changes another way".into()),
-                    None => Err("the last copy of these rows saved no position".into()),
-                });
-                Ok(Pending::Watching(Box::new(Watching { identity, watch, start })))
+        let mut watching: Vec<_> =
+            rounds.iter_mut().flatten().filter(|(_, watches)| !watches.is_empty()).collect();
+        if let Some(binlog) = usable.filter(|_| !watching.is_empty()) {
+            let started = watching.iter().flat_map(|(round, watches)| {
+                round.plan.shares.iter().zip(watches).filter_map(|(share, watch)| {
+                    let Bookmark { position, unrelated_xa, .. } =
+                        bookmark(round.of(share).last.as_ref().ok()?).ok()?.clone();
+                    Some(Watch { from: position, unrelated_xa, ..watch.clone() })
+                })
+            });
+            let Scanned { seen, end } = binlog.scan(started.collect())?;
+            let mut seen = seen.into_iter();
+            for (round, watches) in &mut watching {
+                match &end {
+                    Ok(end) => round.follow(std::mem::take(watches), end, &mut seen),
+                    Err(why) => *round = always_copy(&round.plan, &FullCopy::because(why)),
+                }
             }
         }
+        Ok(rounds.into_iter().map(|round| round.map(|(round, _)| round)).collect())
     }
 
-    fn comparison(
+    /// A round in which each share goes on from its last run, if it can.
+    fn going_on(&self, plan: &CopyPlan, changes: ChangeSource) -> RoundPlan {
+        let (wanted, by_binlog) = (Saved::new(plan), matches!(changes, ChangeSource::Binlog(..)));
+        RoundPlan::new(plan, changes, |share| {
+            let last = record::last(plan, share, &wanted, self.history)?;
+            by_binlog.then(|| bookmark(&last)).transpose()?;
+            Ok(last)
+        })
+    }
+
+    /// Also gives a watch for each share, if the binlog is to be read. Fails with [`FullCopy`] where
+    /// nothing can tell of changes.
+    fn prepare(
         &self,
         plan: &CopyPlan,
-        identity: &Identity,
-        version: Option<&SourceColumn>,
-        logged: Vec<RowKey>,
-    ) -> Result<Decision> {
-        let cascaded = catalog::cascaded_columns(&self.session.reader, plan.table.source())?;
-        let comparison = Comparison::new(plan, identity, version, &cascaded, self.session.servers());
-        Ok(comparison
-            .map_or_else(Decision::Copy, |comparison| Decision::Compare(Box::new(comparison), logged)))
+        reader: &Reader,
+        pass: Result<Pass, FullCopy>,
+    ) -> Result<(RoundPlan, Vec<Watch>)> {
+        let version = self.version_column(plan)?;
+        let identity = Identity::of(&plan.table).map_err(FullCopy)?;
+        follow::reads_only_its_row(&plan.table)?;
+        let Some(version) = version else {
+            let pass = pass?;
+            let watches = follow::watches(&pass.binlog, plan, &identity)?;
+            return Ok((self.going_on(plan, ChangeSource::Binlog(identity, pass)), watches));
+        };
+        if reader.tables_only().is_some() {
+            return Err(
+                FullCopy::because("comparing versions through one tunnel takes ClickHouse 26.7").into()
+            );
+        }
+        Comparison::new(plan, &identity, Some(version), &[], servers(self.source, self.target))
+            .map_err(FullCopy)?;
+        Ok((self.going_on(plan, ChangeSource::Versions(identity, version.clone())), Vec::new()))
     }
 
     /// Under `--all`, a table without the flag's column goes by the binlog.
@@ -224,50 +246,8 @@ impl Decider<'_> {
             )),
         }
     }
-
-    fn by_binlog(&self, plan: &CopyPlan, tail: Tail, start: Result<(Last, Bookmark), Gap>) -> Result<Course> {
-        let (last, bookmark) = match start {
-            Ok(start) => start,
-            Err(why) => {
-                return Ok(Course::new(plan, Trail::Binlog(Box::new(tail)), Err(why), Decision::Unchanged));
-            }
-        };
-        let (Tail { identity, seen, stamp, .. }, mut plan) = (&tail, plan.clone());
-        plan.facts.logged_removals = if seen.cascades { u64::MAX } else { seen.removals };
-        let unlogged = stamp.since(&bookmark.stamp, seen.has_rows || seen.cascades, seen.has_rebuild);
-        let keys = || follow::exported(&self.session.reader, identity, seen.keys.keys().cloned().collect());
-        let decision = match (seen.gap.as_ref().or(seen.overflow.as_ref()), &unlogged) {
-            (Some(why), _) | (None, Unlogged::Surely(why)) => Decision::Copy(why.clone()),
-            // The binlog does not hold the rows that a cascade changes.
-            _ if seen.cascades => self.comparison(&plan, identity, None, keys()?)?,
-            _ if seen.keys.is_empty() => Decision::Unchanged,
-            _ => {
-                let keys = keys()?;
-                match Patch::new(
-                    &plan,
-                    identity,
-                    &keys,
-                    &identity.rows(&keys),
-                    setting(self.session, self.job),
-                ) {
-                    Ok(mut patch) => {
-                        patch.replaces = seen.replaces;
-                        Decision::Apply(Box::new(patch))
-                    }
-                    Err(why) => Decision::Copy(why),
-                }
-            }
-        };
-        let doubt = match unlogged {
-            _ if seen.xa.committed_unseen || !bookmark.awaited => Some(Doubt::LateCommit),
-            Unlogged::Maybe if plan.facts.old_rows <= SMALL_SCOPE => Some(Doubt::Unlogged),
-            _ => None,
-        };
-        Ok(Course { plan, decision, trail: Trail::Binlog(Box::new(tail)), last: Some(last), doubt })
-    }
 }
 
-pub fn setting<'a>(session: &'a Session, job: &SyncJob) -> Setting<'a> {
-    let may_stream = session.reader.direct().is_some() && job.copy.route != Some(Route::Server);
-    Setting { servers: session.servers(), may_stream, now: unix_seconds() }
+fn always_copy(plan: &CopyPlan, why: &FullCopy) -> RoundPlan {
+    RoundPlan::new(plan, ChangeSource::None, |_| Err(why.clone()))
 }

@@ -14,9 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::schema::clickhouse::table::ClickhouseServer;
 use crate::schema::clickhouse::types::{Base, Integer, TargetType};
-use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::table::{Dialect, SourceColumn};
 use crate::schema::mysql::types::Kind;
-use crate::source::mysql::server::MysqlServer;
 
 pub use constant::constant;
 pub use wire::Wire;
@@ -46,7 +45,7 @@ impl Lossy {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Servers<'a> {
-    pub mysql: &'a MysqlServer,
+    pub source: Dialect,
     pub clickhouse: &'a ClickhouseServer,
 }
 
@@ -157,7 +156,7 @@ fn by_types(pair: &Pair, v: &str) -> Option<Rule> {
         }
         _ => return None,
     };
-    rule.guards.extend(wire::exported(pair.source, pair.servers.mysql, v));
+    rule.guards.extend(wire::exported(pair.source, pair.servers.source, v));
     Some(rule)
 }
 

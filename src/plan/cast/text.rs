@@ -10,7 +10,7 @@ const JSON_TOKEN: &str = r#""(?:[^"\\]|\\.)*"|[^\s,:\[\]{}"]+|[\[\]{}]"#;
 
 /// The source's text as UTF-8, which is what ClickHouse is sent.
 fn unicode(pair: &Pair) -> String {
-    let text = wire::text(pair.source, pair.servers.mysql);
+    let text = wire::text(pair.source, pair.servers.source);
     match pair.source.kind.kind {
         Kind::Date | Kind::DateTime { .. } => format!("NULLIF({text}, '{}')", wire::zero_text(pair.source)),
         Kind::Text | Kind::Enum(_) | Kind::Set | Kind::Json if pair.source.kind.is_unicode() => {

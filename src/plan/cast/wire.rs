@@ -3,11 +3,10 @@
 use chrono::DateTime;
 
 use crate::schema::clickhouse::types::Integer;
-use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::table::{Dialect, SourceColumn};
 use crate::schema::mysql::types::Kind;
 use crate::source::mysql::gateway::is_misquoted;
 use crate::source::mysql::rows::NO_DATE;
-use crate::source::mysql::server::MysqlServer;
 use crate::target::native::NativeType;
 
 /// Starts the text of a value that MySQL could not export. No UTF-8 text holds this byte.
@@ -51,7 +50,7 @@ pub enum Transport {
 impl Wire {
     /// What MySQL selects. ClickHouse's reader of MySQL changes floats and is slow on times and
     /// decimals, so it gets floats as their bytes and the others as text.
-    pub fn export(self, column: &SourceColumn, transport: Transport, server: &MysqlServer) -> String {
+    pub fn export(self, column: &SourceColumn, transport: Transport, server: Dialect) -> String {
         let (v, kind) = (&column.sql, &column.kind.kind);
         match (self, transport) {
             (Self::Integer(integer), _) if matches!(kind, Kind::Bit(_) | Kind::Year) || integer == UINT64 => {
@@ -69,7 +68,7 @@ impl Wire {
     }
 
     /// Why a MySQL-engine table cannot deliver the column exactly, if it cannot.
-    pub fn lost_when_mounted(self, column: &SourceColumn, server: &MysqlServer) -> Option<&'static str> {
+    pub fn lost_when_mounted(self, column: &SourceColumn, server: Dialect) -> Option<&'static str> {
         let kind = &column.kind;
         Some(match kind.kind {
             _ if column.is_expression() => "it is an expression",
@@ -79,7 +78,7 @@ impl Wire {
                 "MySQL prints it rounded or padded"
             }
             Kind::Decimal { .. } if kind.text.contains("zerofill") => "MySQL prints it padded",
-            Kind::Timestamp { .. } if !server.is_utc() => "MySQL's time zone is not UTC",
+            Kind::Timestamp { .. } if !server.is_utc => "MySQL's time zone is not UTC",
             Kind::Geometry => "geometries would not arrive as text",
             _ if !kind.is_unicode() && !kind.is_ascii() => "its character set goes beyond Unicode",
             _ => return None,
@@ -159,8 +158,8 @@ pub fn clock_of_text(c: &str) -> String {
     let parsed = format!("toDateTime64OrZero({c}, 6, 'UTC')");
     let digits =
         format!("toInt64OrZero(left(concat(replaceRegexpAll(left({c}, 19), '[^0-9]', ''), '000000'), 14))");
-    let odd = format!("{NO_DATE} + greatest({digits}, match({c}, '[1-9]'))");
-    format!("if(startsWith(toString({parsed}), {c}), toUnixTimestamp64Micro({parsed}), {odd})")
+    let odd = format!("{NO_DATE} + greatest({digits},\n        match({c}, '[1-9]'))");
+    format!("if(startsWith(toString({parsed}), {c}),\n      toUnixTimestamp64Micro({parsed}),\n      {odd})")
 }
 
 /// Unlike its text, this does not depend on the session's time zone. A DOUBLE is quicker than a
@@ -178,11 +177,11 @@ pub fn unpadded(column: &SourceColumn) -> String {
 
 /// The column as text, or as bytes where it is binary. That is exact for all but floats, which
 /// MySQL rounds to six digits or to 22 characters.
-pub fn text(column: &SourceColumn, server: &MysqlServer) -> String {
+pub fn text(column: &SourceColumn, server: Dialect) -> String {
     let v = &column.sql;
     match &column.kind.kind {
         Kind::Geometry => {
-            let order = if server.is_mysql_8() { ", 'axis-order=long-lat'" } else { "" };
+            let order = if server.has_axis_order { ", 'axis-order=long-lat'" } else { "" };
             let srid = format!("IF(ST_SRID({v}) = 0, '', CONCAT('SRID=', ST_SRID({v}), ';'))");
             // CONCAT gives NULL for a result beyond max_allowed_packet.
             format!(
@@ -215,8 +214,8 @@ fn may_be_unexportable(column: &SourceColumn) -> bool {
 }
 
 /// Only a table's own TIMESTAMP column keeps the two hours of an autumn overlap apart.
-fn may_be_ambiguous(column: &SourceColumn, server: &MysqlServer) -> bool {
-    matches!(column.kind.kind, Kind::Timestamp { .. }) && column.kind.computed && !server.is_utc()
+fn may_be_ambiguous(column: &SourceColumn, server: Dialect) -> bool {
+    matches!(column.kind.kind, Kind::Timestamp { .. }) && column.kind.computed && !server.is_utc
 }
 
 /// The instant, negated where the same wall clock comes again. MySQL takes the earlier one.
@@ -226,7 +225,7 @@ fn instant_or_mark(v: &str) -> String {
 }
 
 /// True when MySQL could export the value `v`, for the columns where it may not.
-pub fn exported(column: &SourceColumn, server: &MysqlServer, v: &str) -> Option<String> {
+pub fn exported(column: &SourceColumn, server: Dialect, v: &str) -> Option<String> {
     if may_be_ambiguous(column, server) {
         return Some(format!("{v} > 0"));
     }

@@ -1,26 +1,28 @@
 //! Finding changed rows without row events: every key of the scope is loaded into a working table,
 //! with the few columns that tell of a change, and ClickHouse compares that with the target.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::keys::{Identity, cast, has_hash, listed};
 use super::versions::Version;
 use crate::plan::cast::wire::{self, Transport};
 use crate::plan::cast::{Servers, Wire};
-use crate::plan::columns::{ColumnPlan, Substitute};
-use crate::plan::copy::{CopyPlan, Reading, Statement};
+use crate::plan::columns::{Alias, ColumnPlan, Substitute};
+use crate::plan::copy::CopyPlan;
 use crate::plan::hazards::is_constant;
-use crate::plan::insert::Load;
+use crate::plan::insert::Insert;
+use crate::plan::loading::{Count, Loading, Reading};
 use crate::plan::options::ColumnOptions;
+use crate::plan::program::Program;
 use crate::plan::rules;
-use crate::plan::scope::Scope;
+use crate::plan::scope::{Scope, Tenant};
 use crate::plan::table::TablePlan;
-use crate::publish::Step;
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::{Engine, Filling, TableName, TargetColumn, TargetTable};
 use crate::schema::clickhouse::types::{Base, TargetType};
 use crate::schema::mysql::table::SourceColumn;
-use crate::source::mysql::binlog::Gap;
+use crate::source::mysql::binlog::Reason;
 use crate::source::mysql::changed::RowKey;
 
 const BUCKETS: u32 = 1 << 18;
@@ -28,7 +30,7 @@ const BUCKETS: u32 = 1 << 18;
 #[derive(Debug, Clone)]
 pub struct Comparison {
     /// Loads the compared columns, as they come from MySQL, into its staging table.
-    pub load: CopyPlan,
+    pub loading: Loading,
     /// The key, numbered as in that table.
     pub identity: Identity,
     /// Whether that load reads an index alone, in one range.
@@ -36,6 +38,8 @@ pub struct Comparison {
     pub version: Option<Version>,
     /// The columns that tell of a change: the version, and those that a foreign key can change.
     telling: Vec<ColumnPlan>,
+    /// The tenant column, where the scope has several tenants, between which a row can move.
+    tenant: Option<(ColumnPlan, Tenant)>,
     target: String,
 }
 
@@ -47,7 +51,7 @@ impl Comparison {
         version: Option<&SourceColumn>,
         cascaded: &[String],
         servers: Servers,
-    ) -> Result<Self, Gap> {
+    ) -> Result<Self, Reason> {
         let table = &plan.table;
         let carrier = |version: &SourceColumn| {
             table
@@ -61,7 +65,7 @@ impl Comparison {
                 cascaded.iter().chain(table.source().columns.iter().filter(is_virtual).map(|own| &own.name));
             column.target.is_stored() && changing.any(|name| rules::reads(&column.source, name))
         };
-        let telling: Vec<&ColumnPlan> =
+        let mut telling: Vec<&ColumnPlan> =
             version.into_iter().chain(table.columns.iter().filter(follows_a_key)).collect();
         let is_unforeseen = |column: &&&ColumnPlan| {
             matches!(column.target.kind.base, Base::Array(_) | Base::Json)
@@ -70,9 +74,18 @@ impl Comparison {
         if let Some(column) = telling.iter().skip(version.iter().len()).find(is_unforeseen) {
             return Err(format!("a foreign key can change {}, which cannot be compared", column.target.name));
         }
+        let tenant = plan.scope.tenants.get(1);
+        telling.extend(tenant.and_then(|tenant| table.carrying(&tenant.column)));
         let renumbered = |options: &dyn Fn(&ColumnPlan) -> ColumnOptions| {
             let column = |(index, column): (usize, &ColumnPlan)| {
-                ColumnPlan::new(index, &column.source, &column.target, &options(column), servers).ok()?
+                ColumnPlan::new(
+                    (index, Alias::new(index, None)),
+                    &column.source,
+                    &column.target,
+                    &options(column),
+                    servers,
+                )
+                .ok()?
             };
             let columns = identity.0.iter().chain(telling.iter().copied()).enumerate().map(column);
             columns.collect::<Option<Vec<_>>>().ok_or("the key has no cast rule")
@@ -97,26 +110,30 @@ impl Comparison {
         };
         let narrow = TablePlan { target, columns, creates: true, added: Vec::new(), ..(**table).clone() };
         let covering = covering_hint(plan, &narrow);
-        let load = CopyPlan {
-            reading: Reading {
-                hint: covering.clone().unwrap_or(plan.reading.hint.clone()),
-                ..plan.reading.clone()
-            },
-            load: Load::new(&narrow, plan.route.transport, 0, servers.mysql),
+        let reading =
+            Reading { hint: covering.clone().unwrap_or(plan.reading.hint.clone()), ..plan.reading.clone() };
+        let insert = Insert::new(&narrow, plan.route.transport, 0, servers.source);
+        let loading = Loading {
             table: Arc::new(narrow),
-            scope: Scope { target: "1".into(), ..plan.scope.clone() },
-            step: Step::Rename,
-            ..plan.clone()
+            scope: Scope { tenants: Vec::new(), target: "1".into(), source: plan.scope.source.clone() },
+            is_exact: true,
+            ..plan.loading(plan.prefix().apart("compared"), reading, insert, Count::Beside)
         };
         let telling = compared.split_off(identity.0.len());
         Ok(Self {
-            load,
+            loading,
+            tenant: telling.last().cloned().zip(tenant.cloned()),
             identity: Identity(compared),
             is_covered: covering.is_some(),
             version: version.map(|_| Version(telling[0].clone())),
             telling,
             target: table.target.live(&plan.scope.target),
         })
+    }
+
+    /// Its rows are for the caller to look at, and go nowhere.
+    pub fn program(&self, plan: &CopyPlan) -> Program {
+        Program::loading(plan, self.loading.clone())
     }
 
     /// What is compared, for messages.
@@ -126,9 +143,15 @@ impl Comparison {
 
     /// The loaded rows, under the names that cast rules use.
     fn source(&self) -> String {
-        let columns = (self.identity.0.iter().chain(&self.telling))
-            .map(|column| format!("assumeNotNull(c{0}) AS v{0}, isNull(c{0}) AS n{0}", column.index));
-        format!("(SELECT {} FROM {})", columns.collect::<Vec<_>>().join(", "), self.load.staging().sql())
+        let columns =
+            (self.identity.0.iter().chain(&self.telling)).map(|ColumnPlan { index, alias, .. }| {
+                format!(
+                    "assumeNotNull(c{index}) AS {}, isNull(c{index}) AS {}",
+                    alias.value(),
+                    alias.is_null()
+                )
+            });
+        format!("(SELECT {} FROM {})", columns.collect::<Vec<_>>().join(", "), self.loading.staging().sql())
     }
 
     /// The highest version of the present, among the loaded rows but those with these hashes.
@@ -141,7 +164,7 @@ impl Comparison {
     /// A hash of the key and the telling columns: for a loaded row, and for a row of the target.
     fn hashes(&self) -> [String; 2] {
         let loaded = |column: &ColumnPlan| match default_of(column)
-            .filter(|default| is_constant(&self.load.table, default))
+            .filter(|default| is_constant(&self.loading.table, default))
         {
             Some(default) => format!(
                 "ifNull({}, CAST({default}, {}))",
@@ -163,7 +186,7 @@ impl Comparison {
 
     /// A loaded key's hash, and its columns in hex, each after a comma.
     fn key(&self) -> String {
-        let text = |column: &ColumnPlan| match (format!("v{}", column.index), column.rule.wire) {
+        let text = |column: &ColumnPlan| match (column.alias.value(), column.rule.wire) {
             (v, Wire::Clock) => {
                 let length = wire::zero_text(&column.source).len();
                 format!("',', hex(left(toString(fromUnixTimestamp64Micro({v}, 'UTC')), {length}))")
@@ -196,7 +219,7 @@ impl Comparison {
     /// The keys of the rows that one side has and the other lacks. The target's come without a text.
     pub fn unequal_keys(&self, buckets: impl Iterator<Item = String>, limit: usize) -> String {
         let ([loaded, stored], [loaded_in, stored_in]) = (self.hashes(), self.buckets());
-        let buckets = format!("SELECT toUInt32(listed) FROM ({})", listed(buckets));
+        let buckets = format!("SELECT toUInt32(_listed) FROM ({})", listed(buckets));
         format!(
             "SELECT any(_key), max(_text) FROM (SELECT {}, {loaded} AS _hash, 1 AS _side FROM {} WHERE {loaded_in} IN ({buckets}) \
              UNION ALL SELECT cityHash64({}), '', {stored} AS _hash, 2 FROM {} AND {stored_in} IN ({buckets})) \
@@ -245,19 +268,22 @@ impl Comparison {
         )
     }
 
-    /// The dry run's statements. Which rows follow is known only once these have run.
-    pub fn script(&self, limit: usize) -> Vec<Statement> {
-        let staging = self.load.staging();
-        let mut script = Statement::list(
-            &format!("Load every key, with {}.", self.name()),
-            "clickhouse",
-            self.load.create_staging(),
-        );
-        script.extend(self.load.load_script(0, &staging));
-        let comment = "Find the keys that differ. Their rows are then read again and replaced.";
-        let keys = self.unequal_keys(["<those buckets>".into()].into_iter(), 2 * limit);
-        script.extend(Statement::list(comment, "clickhouse", vec![self.unequal_buckets(), keys]));
-        script
+    /// For each of several tenants: its loaded rows, those of them that have `changed` keys, and
+    /// its changed keys on either side.
+    pub fn per_tenant(&self, changed: &BTreeSet<u64>) -> Option<String> {
+        let (column, tenant) = self.tenant.as_ref()?;
+        let side = |tenant: String, key: String, from: &str, is_loaded: u8| {
+            let is_changed = has_hash(&key, changed.iter().copied());
+            format!(
+                "SELECT {tenant} AS _tenant, cityHash64({key}) AS _key, {is_changed} AS _changed, {is_loaded} AS _loaded FROM {from}"
+            )
+        };
+        Some(format!(
+            "SELECT _tenant, sum(_loaded), countIf(_loaded AND _changed), uniqExactIf(_key, _changed) \
+             FROM ({} UNION ALL {}) GROUP BY _tenant",
+            side(tenant.key_of(&cast(column)), self.identity.cast(), &self.source(), 1),
+            side(tenant.key_of(&quote::name(&column.target.name)), self.identity.stored(), &self.target, 0)
+        ))
     }
 }
 
@@ -271,7 +297,7 @@ fn default_of(column: &ColumnPlan) -> Option<&str> {
 
 /// Names an index that holds all that `narrow` reads of the scope, and so spares MySQL the rows.
 fn covering_hint(plan: &CopyPlan, narrow: &TablePlan) -> Option<String> {
-    let tenant = plan.scope.tenant.as_ref().map(|tenant| &tenant.column);
+    let tenant = plan.scope.tenant().map(|tenant| &tenant.column);
     let read = || narrow.columns.iter().map(|column| &column.source);
     // A `where` or an expression may read any column.
     if narrow.inspected.options.condition.is_some() || read().chain(tenant).any(SourceColumn::is_expression) {
@@ -290,7 +316,7 @@ fn uncast(mut column: ColumnPlan) -> ColumnPlan {
         filling: Filling::Plain,
         comment: String::new(),
     };
-    (column.rule.value, column.rule.guards) = (format!("v{}", column.index), Vec::new());
+    (column.rule.value, column.rule.guards) = (column.alias.value(), Vec::new());
     (column.on_null, column.on_zero_date) = (nullable.then_some(Substitute::Null), None);
     column
 }

@@ -3,14 +3,13 @@
 use crate::plan::cast::Wire;
 use crate::plan::cast::wire::Transport;
 use crate::plan::columns::ColumnPlan;
-use crate::plan::copy::CopyPlan;
 use crate::plan::table::TablePlan;
 use crate::schema::clickhouse::table::{Engine, key_parts};
 use crate::schema::clickhouse::types::Base;
 use crate::schema::clickhouse::{quote, syntax};
 use crate::schema::mysql::table::SourceColumn;
 use crate::schema::mysql::types::Kind;
-use crate::source::mysql::binlog::Gap;
+use crate::source::mysql::binlog::Reason;
 use crate::source::mysql::changed::{RowKey, is_listable};
 
 /// Reading a row by its key costs several times as much as reading it in a scan.
@@ -19,8 +18,8 @@ const ROWS_PER_KEY: u64 = 4;
 const KEYS: std::ops::RangeInclusive<u64> = 2_000..=300_000;
 
 /// With more changed keys than this, a reload is cheaper.
-pub fn most_keys(plan: &CopyPlan) -> usize {
-    (plan.facts.old_rows / ROWS_PER_KEY).clamp(*KEYS.start(), *KEYS.end()) as usize
+pub fn most_keys(old_rows: u64) -> usize {
+    (old_rows / ROWS_PER_KEY).clamp(*KEYS.start(), *KEYS.end()) as usize
 }
 
 pub fn sorts_by(engine: &Engine, column: &str) -> bool {
@@ -28,7 +27,7 @@ pub fn sorts_by(engine: &Engine, column: &str) -> bool {
     key_parts(key).iter().any(|part| syntax::unquote(part) == column)
 }
 
-/// What the target holds for a column's `v` and `n`, in its exact type.
+/// What the target holds for a loaded column, in its exact type.
 pub fn cast(column: &ColumnPlan) -> String {
     format!("CAST({}, {})", column.value(), quote::text(&format!("Nullable({})", column.target.kind.inner)))
 }
@@ -38,7 +37,7 @@ pub fn cast(column: &ColumnPlan) -> String {
 pub struct Identity(pub Vec<ColumnPlan>);
 
 impl Identity {
-    pub fn of(table: &TablePlan) -> Result<Self, Gap> {
+    pub fn of(table: &TablePlan) -> Result<Self, Reason> {
         let (source, engine) = (table.source(), table.target.storage());
         if source.is_view {
             return Err(format!("{} is a view, which has no key", source.name));
@@ -75,7 +74,7 @@ impl Identity {
         self.0.iter().map(|column| &column.source).collect()
     }
 
-    /// The key from the `v` of each column, as a list.
+    /// The key from each column's decoded value, as a list.
     pub fn cast(&self) -> String {
         self.list(|column| format!("assumeNotNull({})", cast(column)))
     }
@@ -98,7 +97,7 @@ impl Identity {
         format!("({stored}) IN ({})", self.select(&self.cast(), keys))
     }
 
-    /// Selects `values` over the `v` of each key. Keys travel as one text, which ClickHouse parses far
+    /// Selects `values` over the decoded columns of each key. Keys travel as one text, which ClickHouse parses far
     /// faster than a list.
     pub fn select(&self, values: &str, keys: &[RowKey]) -> String {
         let in_hex = |column: &ColumnPlan| column.rule.wire == Wire::Text;
@@ -108,13 +107,13 @@ impl Identity {
         };
         let key = |key: &RowKey| self.0.iter().zip(key).map(field).collect::<Vec<_>>().join(",");
         let decoded = self.0.iter().enumerate().map(|(at, column)| {
-            let (wire, field) = (column.rule.wire, format!("splitByChar(',', listed)[{}]", at + 1));
+            let (wire, field) = (column.rule.wire, format!("splitByChar(',', _listed)[{}]", at + 1));
             let transport = if wire == Wire::Instant { Transport::Statement } else { Transport::Mounted };
             let arrived = match in_hex(column) {
                 true => format!("unhex({field})"),
                 false => format!("CAST({field}, '{}')", wire.arrives_as(transport).0),
             };
-            format!("{} AS v{}", wire.decode(&arrived, transport), column.index)
+            format!("{} AS {}", wire.decode(&arrived, transport), column.alias.value())
         });
         // A key that does not fit the target is not there, and its cast could be another row's key.
         let misfits: String = self
@@ -139,13 +138,13 @@ impl Identity {
 /// Whether the hash of `key`, a list of expressions, is among these.
 pub fn has_hash(key: &str, hashes: impl Iterator<Item = u64>) -> String {
     let hashes = listed(hashes.map(|hash| hash.to_string()));
-    format!("cityHash64({key}) IN (SELECT toUInt64(listed) FROM ({hashes}) WHERE listed != '')")
+    format!("cityHash64({key}) IN (SELECT toUInt64(_listed) FROM ({hashes}) WHERE _listed != '')")
 }
 
-/// A query with a row for each item, in the column `listed`.
+/// A query with a row for each item, in the column `_listed`.
 pub fn listed(items: impl Iterator<Item = String>) -> String {
     format!(
-        "SELECT arrayJoin(splitByChar(';', {})) AS listed",
+        "SELECT arrayJoin(splitByChar(';', {})) AS _listed",
         quote::text(&items.collect::<Vec<_>>().join(";"))
     )
 }

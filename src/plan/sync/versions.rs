@@ -66,7 +66,7 @@ impl Version {
 
     /// A loaded version as a number.
     pub fn loaded(&self) -> String {
-        let v = format!("v{}", self.0.index);
+        let v = self.0.alias.value();
         match (self.0.rule.wire, self.column().kind.is_calendar()) {
             (Wire::Text, true) => Wire::Clock.decode(&v, Transport::Mounted),
             _ => v,
@@ -75,7 +75,12 @@ impl Version {
 
     /// The loaded rows with versions from `floor` to the present.
     pub fn loaded_between(&self, floor: i128, now: u64) -> String {
-        format!("NOT n{} AND {} BETWEEN {floor} AND {}", self.0.index, self.loaded(), self.ceiling(now))
+        format!(
+            "NOT {} AND {} BETWEEN {floor} AND {}",
+            self.0.alias.is_null(),
+            self.loaded(),
+            self.ceiling(now)
+        )
     }
 
     /// The same rows in MySQL.

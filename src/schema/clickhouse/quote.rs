@@ -22,9 +22,9 @@ pub fn list<S: AsRef<str>>(values: impl IntoIterator<Item = S>) -> String {
     values.into_iter().map(|value| text(value.as_ref())).collect::<Vec<_>>().join(", ")
 }
 
-/// A long statement inside another, kept readable where a heredoc can hold it.
-pub fn statement(sql: &str) -> String {
-    if sql.contains('$') { text(sql) } else { format!("$mysql${sql}$mysql$") }
+/// A long text inside a statement, kept readable where a heredoc can hold it.
+pub fn heredoc(tag: &str, sql: &str) -> String {
+    if sql.contains('$') { text(sql) } else { format!("${tag}${sql}${tag}$") }
 }
 
 fn enclose(value: &str, mark: char) -> String {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::types::TargetType;
 use super::{quote, syntax};
+use crate::schema::wrapped;
 
 pub const VERSION_COLUMN: &str = "_sync_version";
 pub const DELETED_COLUMN: &str = "_sync_is_deleted";
@@ -18,11 +19,18 @@ pub struct ClickhouseServer {
     pub time_zone: String,
     /// Whether DateTime64 reaches beyond the years 1900 to 2299.
     pub wide_dates: bool,
+    /// Whether `DROP TABLE ... SYNC` is sure to return. In an older embedded engine it never does.
+    pub drops_at_once: bool,
 }
 
 impl ClickhouseServer {
     pub fn at_least(&self, major: u32, minor: u32) -> bool {
         crate::version::at_least(&self.version, &[major, minor])
+    }
+
+    /// Whether one command attaches all partitions of a table, and does so at once.
+    pub fn attaches_all_at_once(&self) -> bool {
+        self.at_least(25, 1)
     }
 
     /// Whether `mysql()` takes a statement in place of a table.
@@ -31,7 +39,7 @@ impl ClickhouseServer {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableName {
     pub database: String,
     pub table: String,
@@ -136,20 +144,19 @@ impl Engine {
         if !self.arguments.is_empty() {
             sql += &format!("({})", self.arguments.join(", "));
         }
-        let settings = (!self.settings.is_empty()).then(|| self.settings.join(", "));
         for (keyword, clause) in [
             ("PARTITION BY", &self.partition_by),
             ("PRIMARY KEY", &self.primary_key),
             ("ORDER BY", &self.order_by),
             ("SAMPLE BY", &self.sample_by),
             ("TTL", &self.ttl),
-            ("SETTINGS", &settings),
+            ("SETTINGS", &self.settings.first().cloned()),
         ] {
             if let Some(clause) = clause {
                 sql += &format!(" {keyword} {clause}");
             }
         }
-        sql
+        wrapped([&sql].into_iter().chain(self.settings.iter().skip(1)), "  ")
     }
 
     pub fn is_merge_tree(&self) -> bool {
@@ -242,6 +249,11 @@ impl TargetTable {
     /// Whether its rows live on several servers.
     pub fn is_clustered(&self) -> bool {
         self.shards.is_some() || self.engine.is_replicated()
+    }
+
+    /// Whether merges may leave fewer rows than were put in.
+    pub fn may_shrink(&self) -> bool {
+        self.storage().folds() || self.storage().ttl.is_some()
     }
 
     pub fn has_ephemeral(&self) -> bool {

@@ -60,6 +60,12 @@ impl Condition {
         clause(&self.mysql)
     }
 
+    /// The same, with a line for each term.
+    pub fn mysql_lines(&self) -> String {
+        let keywords = std::iter::once("WHERE").chain(std::iter::repeat("  AND"));
+        keywords.zip(&self.mysql).map(|(keyword, term)| format!("\n    {keyword} {term}")).collect()
+    }
+
     pub fn clickhouse(&self) -> Option<String> {
         self.clickhouse.as_deref().map(clause)
     }

@@ -46,12 +46,27 @@ impl Index {
     }
 }
 
+/// What holds a source table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum System {
+    Mysql,
+    Iceberg,
+}
+
+/// What the SQL that reads a source depends on.
+#[derive(Debug, Clone, Copy)]
+pub struct Dialect {
+    pub is_utc: bool,
+    /// Whether the order of a geometry's axes must be asked for, as from MySQL 8 on.
+    pub has_axis_order: bool,
+}
+
 #[derive(Debug, Clone)]
 pub struct SourceTable {
     pub database: String,
     pub name: String,
     pub is_view: bool,
-    pub is_iceberg: bool,
+    pub system: System,
     pub comment: String,
     /// The optimiser's statistics, which can be a day old.
     pub estimated_rows: u64,
@@ -65,7 +80,10 @@ pub struct SourceTable {
 impl SourceTable {
     /// What holds the table, for messages.
     pub fn system(&self) -> &'static str {
-        if self.is_iceberg { "Iceberg" } else { "MySQL" }
+        match self.system {
+            System::Mysql => "MySQL",
+            System::Iceberg => "Iceberg",
+        }
     }
 
     pub fn sql(&self) -> String {

@@ -11,8 +11,8 @@ use crate::row::{Row, single};
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::TableName;
 use crate::schema::clickhouse::types::TargetType;
-use crate::schema::mysql::table::{Index, SourceColumn, SourceTable};
-use crate::source::mysql::gateway::{Gateway, Mount};
+use crate::schema::mysql::table::{Index, SourceColumn, SourceTable, System};
+use crate::source::mysql::gateway::Mount;
 use crate::target::connection::Connection;
 
 /// The parts of a metadata file that ClickHouse does not tell.
@@ -41,7 +41,7 @@ struct Field {
 
 #[derive(Clone)]
 pub struct Snapshot {
-    clickhouse: Connection,
+    pub(super) clickhouse: Connection,
     pub location: Location,
     /// `None` for a table that has had no commit yet.
     pub id: Option<i64>,
@@ -151,14 +151,14 @@ impl Snapshot {
     }
 
     /// The snapshot as a source table called `name`.
-    pub fn table(&self, name: &str) -> SourceTable {
+    pub(super) fn table(&self, name: &str) -> SourceTable {
         // It gives new tables their order and errors their key. Nothing can seek in it.
         let key = Index { name: "PRIMARY".into(), unique: true, columns: self.key.clone(), partial: true };
         SourceTable {
             database: self.location.place.to_string(),
             name: name.into(),
             is_view: false,
-            is_iceberg: true,
+            system: System::Iceberg,
             comment: String::new(),
             estimated_rows: 0,
             estimated_bytes: 0,
@@ -179,16 +179,12 @@ impl Snapshot {
     }
 
     /// The way to the snapshot's rows.
-    pub fn gateway(&self) -> Gateway {
+    pub(super) fn mount(&self) -> Mount {
         let columns: Vec<&str> = self.columns.iter().map(|(_, select)| select.as_str()).collect();
         // A first commit that lands meanwhile is no part of this snapshot.
         let limit = if self.id.is_some() { "" } else { " LIMIT 0" };
         let rows = format!("(SELECT {} FROM {} AS t{limit})", columns.join(", "), self.location.rows());
-        Gateway::to_table(
-            &self.clickhouse,
-            Mount::subquery(rows, self.settings()),
-            self.location.secret.clone(),
-        )
+        Mount::subquery(rows, self.settings())
     }
 }
 

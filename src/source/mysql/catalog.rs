@@ -15,7 +15,7 @@ use crate::schema::clickhouse::syntax;
 use crate::schema::clickhouse::types::TargetType;
 use crate::schema::mysql::quote;
 use crate::schema::mysql::select::{Condition, Select};
-use crate::schema::mysql::table::{Declaration, SourceColumn, SourceTable};
+use crate::schema::mysql::table::{Declaration, SourceColumn, SourceTable, System};
 use crate::schema::mysql::types::{Kind, SourceType};
 
 pub(super) fn information(table: &'static str, columns: &[&'static str], condition: &Condition) -> Scan {
@@ -133,7 +133,7 @@ fn table(database: &str, row: &Row) -> SourceTable {
         database: database.into(),
         name: row.text(0),
         is_view,
-        is_iceberg: false,
+        system: System::Mysql,
         comment: if is_view { String::new() } else { row.text(2) },
         estimated_rows: row.optional(3).unwrap_or(0),
         estimated_bytes: row.optional(4).unwrap_or(0),

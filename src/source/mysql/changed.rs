@@ -4,10 +4,9 @@ use anyhow::Result;
 use chrono::NaiveDate;
 
 use super::reader::Reader;
-use super::server::MysqlServer;
 use crate::schema::mysql::quote;
 use crate::schema::mysql::select::{Condition, Select};
-use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::table::{Dialect, SourceColumn};
 use crate::schema::mysql::types::Kind;
 
 /// A row's key: each column as the text that a load's statement exports, or as its bytes.
@@ -75,7 +74,7 @@ fn literal(column: &SourceColumn, value: &[u8]) -> Option<String> {
 
 /// The column among `literals`. A collation would also match other spellings, and so find one row
 /// under two keys.
-fn among(column: &SourceColumn, literals: &[&str], server: &MysqlServer) -> String {
+fn among(column: &SourceColumn, literals: &[&str], server: Dialect) -> String {
     let (sql, list) = (&column.sql, literals.join(","));
     match column.kind.kind {
         Kind::Text => {
@@ -83,7 +82,7 @@ fn among(column: &SourceColumn, literals: &[&str], server: &MysqlServer) -> Stri
         }
         // A wall clock names two instants in autumn, so the index only narrows the search.
         Kind::Timestamp { .. } => {
-            let margin = if server.is_utc() { "INTERVAL 0 HOUR" } else { "INTERVAL 2 HOUR" };
+            let margin = if server.is_utc { "INTERVAL 0 HOUR" } else { "INTERVAL 2 HOUR" };
             let around = format!("FROM_UNIXTIME({list}) - {margin} AND FROM_UNIXTIME({list}) + {margin}");
             format!("{sql} BETWEEN {around} AND UNIX_TIMESTAMP({sql}) = {list}")
         }
@@ -92,7 +91,7 @@ fn among(column: &SourceColumn, literals: &[&str], server: &MysqlServer) -> Stri
 }
 
 /// Conditions that each fit into a statement, and between them match each key's row once.
-pub fn batches(columns: &[&SourceColumn], keys: &[RowKey], server: &MysqlServer) -> Option<Vec<Condition>> {
+pub fn batches(columns: &[&SourceColumn], keys: &[RowKey], server: Dialect) -> Option<Vec<Condition>> {
     let row = |key: &RowKey| columns.iter().zip(key).map(|(column, value)| literal(column, value)).collect();
     let rows: Vec<Vec<String>> = keys.iter().map(row).collect::<Option<_>>()?;
     let integers = columns.iter().all(|column| matches!(column.kind.kind, Kind::Integer(_)));

@@ -10,10 +10,9 @@ use super::gateway::Gateway;
 use super::login::{PASSWORD_REFUSED, TLS_FAILED};
 use super::reader::{Link, Reader};
 use super::server::MysqlServer;
-use super::{catalog, identity, inherited, variables};
+use super::{catalog, identity, inherited, login_refusal, variables};
 use crate::console;
-use crate::execute::login_refusal;
-use crate::problem::{Problem, is_lost, nearest_hint, server_code};
+use crate::problem::{Problem, ProblemKind, is_lost, nearest_hint, server_code};
 use crate::target::connection::ACCESS_DENIED;
 
 const DATABASE_DENIED: u32 = 1044;
@@ -175,4 +174,5 @@ pub fn unknown_database(database: &str, known: &[String]) -> Problem {
         format!("MySQL has no database `{database}` that this user may read"),
         nearest_hint(database, known.iter().map(String::as_str)),
     )
+    .of_kind(ProblemKind::NotShown)
 }

@@ -83,8 +83,6 @@ pub struct Path {
     /// Both go around each statement: the hints of [`inherited`], and the guard of [`identity`].
     hints: String,
     guard: Option<String>,
-    /// Set for a source that is no MySQL server, and so is read in this one way.
-    only: Option<Mount>,
 }
 
 impl Path {
@@ -93,7 +91,6 @@ impl Path {
             mark: mark.into(),
             hints: inherited::hints(None),
             guard: None,
-            only: None,
             address: endpoint.address_from_clickhouse.clone().unwrap_or_else(|| endpoint.address()),
             user: endpoint.user.clone(),
             named_collection: endpoint.named_collection.clone(),
@@ -107,16 +104,16 @@ impl Path {
 
     /// The table function that runs `select` in MySQL.
     pub fn function(&self, database: &str, select: &str) -> String {
-        let guard = self.guard.as_ref().map(|guard| format!(" WHERE {guard}")).unwrap_or_default();
-        let select = format!("SELECT {} * FROM ({select}) AS source{guard} /* {} */", self.hints, self.mark);
-        let select = quote::statement(&select);
+        let guard = self.guard.as_ref().map(|guard| format!("\n    WHERE {guard}")).unwrap_or_default();
+        let select = format!(
+            "\n    SELECT {} * FROM (\n    {select}) AS source{guard} /* {} */",
+            self.hints, self.mark
+        );
+        let select = quote::heredoc("mysql", &select);
         format!("mysql({})", self.arguments(database, ("query", &select), &format!("query({select})")))
     }
 
     pub fn mount(&self, table: &SourceTable) -> Mount {
-        if let Some(mount) = &self.only {
-            return mount.clone();
-        }
         let columns = table.columns.iter().map(|column| {
             let kind = match (&column.kind.kind, column.kind.integer()) {
                 (Kind::Bit(_), _) => "UInt64".into(),
@@ -177,12 +174,6 @@ impl Gateway {
         }
     }
 
-    /// A gateway to the one table of `mount`, whose SQL may have a place for `password`.
-    pub fn to_table(clickhouse: &Connection, mount: Mount, password: Password) -> Self {
-        let path = Path { only: Some(mount), ..Path::default() };
-        Self { clickhouse: clickhouse.clone(), path, password, deadline: None }
-    }
-
     /// The same gateway, with statements that are made for this server and fail on any other.
     pub fn only_to(&self, server: &MysqlServer) -> Self {
         let hints = if server.is_mysql_8() { inherited::hints(Some(&server.session)) } else { String::new() };
@@ -196,7 +187,7 @@ impl Gateway {
     }
 
     pub fn takes_statements(&self) -> bool {
-        self.path.only.is_none() && self.clickhouse.server.has_mysql_query()
+        self.clickhouse.server.has_mysql_query()
     }
 
     /// A request for `sql`, which may read MySQL through [`Path::function`].

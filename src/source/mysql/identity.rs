@@ -17,7 +17,7 @@ pub const TRIES: usize = 20;
 /// A condition that is true on the server of this identity, and overflows on any other. It is a
 /// constant, so MySQL works it out once, before it reads a row or even if there is none.
 pub fn guard(identity: &str) -> String {
-    format!("EXP(710 * ({SQL} <> {}))", quote::text(identity.trim_end()))
+    format!("EXP(710 * ({SQL}\n      <> {}))", quote::text(identity.trim_end()))
 }
 
 /// Whether ClickHouse's error is that overflow. MySQL quotes the expression that overflowed, and

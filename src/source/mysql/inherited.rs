@@ -65,7 +65,7 @@ pub fn hints(session: Option<&Variables>) -> String {
         true => format!(" SET_VAR(max_sort_length={SORT_LENGTH})"),
         false => String::new(),
     };
-    format!("/*+ {fixed} SET_VAR(sql_mode='{modes}'){sort_length} */")
+    format!("/*+ {fixed}\n    SET_VAR(sql_mode='{modes}'){sort_length} */")
 }
 
 fn kept_modes(session: &Variables) -> Vec<&'static str> {

@@ -14,6 +14,7 @@ use crate::row::single;
 use crate::schema::mysql::quote;
 use crate::schema::mysql::select::{Condition, Select};
 use crate::schema::mysql::table::SourceTable;
+use crate::source::over_mounted;
 
 const ROUNDS: usize = 8;
 /// Seeks per round, shared among the heavy cells.
@@ -205,11 +206,9 @@ impl Splitter<'_> {
             return Ok((Vec::new(), None));
         }
         let name = crate::schema::clickhouse::quote::name(&first.name);
-        let ends = single(self.reader.over_mounted(
-            self.table,
-            &format!("min({name}), max({name})"),
-            &self.within,
-        )?)?;
+        let ends = single(self.reader.with_mounted(self.table, &|mount| {
+            over_mounted(mount, &format!("min({name}), max({name})"), &self.within)
+        })?)?;
         let [Some(low), Some(high)] = [0, 1].map(|at| ends.optional(at).map(|end| vec![Part::Integer(end)]))
         else {
             return Ok((Vec::new(), None));

@@ -5,11 +5,11 @@ use anyhow::Result;
 use super::direct::{Direct, results};
 use super::gateway::{Gateway, Mount};
 use super::server::MysqlServer;
-use crate::problem::problem;
-use crate::row::{Row, single};
+use crate::row::Row;
 use crate::schema::mysql::quote;
 use crate::schema::mysql::select::{Condition, Select};
 use crate::schema::mysql::table::SourceTable;
+use crate::source::{Mounted, needs_statements};
 use crate::{parallel, retry};
 
 /// Statements in flight at once through ClickHouse, where each is a request of its own.
@@ -124,56 +124,14 @@ impl Reader {
         self.tables_only().ok_or_else(needs_statements)?.run(Some(mount), sql, |request| request)
     }
 
-    /// An aggregate that ClickHouse computes over the rows of `table`, for [`Self::tables_only`].
-    pub fn over_mounted(
-        &self,
-        table: &SourceTable,
-        columns: &str,
-        condition: &Condition,
-    ) -> Result<Vec<Row>> {
-        let filter = condition.clickhouse().ok_or_else(needs_statements)?;
-        self.with_mounted(table, |name| format!("SELECT {columns} FROM {name}{filter}"))
-    }
-
     /// Runs the ClickHouse statement that `sql` makes from the name under which `table` is mounted.
-    pub fn with_mounted(&self, table: &SourceTable, sql: impl Fn(&str) -> String) -> Result<Vec<Row>> {
+    pub fn with_mounted(&self, table: &SourceTable, sql: Mounted) -> Result<Vec<Row>> {
         let gateway = self.tables_only().ok_or_else(needs_statements)?;
         self.server.require_exact_rows()?;
         retry::when_lost(|| {
             let mount = gateway.path.mount(table);
-            self.read_mount(&mount, &sql(&mount.name))
+            self.read_mount(&mount, &sql(&mount.name)?)
         })
-    }
-
-    pub fn count(&self, table: &SourceTable, condition: &Condition) -> Result<u64> {
-        let rows = match self.tables_only() {
-            Some(_) => self.over_mounted(table, "count()", condition)?,
-            None => self.select(&Select::count(table, condition))?,
-        };
-        single(rows)?.number(0)
-    }
-
-    /// How many of the rows `within` meet each condition. One statement counts all, so they are of one moment.
-    pub fn count_at_once(
-        &self,
-        table: &SourceTable,
-        within: &Condition,
-        parts: &[Condition],
-    ) -> Result<Vec<u64>> {
-        let rows = match self.tables_only() {
-            Some(_) => {
-                let counts: Option<Vec<String>> = parts.iter().map(Condition::count_if).collect();
-                self.over_mounted(table, &counts.ok_or_else(needs_statements)?.join(", "), within)?
-            }
-            None => {
-                let count = |part| {
-                    format!("(SELECT COUNT(*) FROM {}{})", table.for_reading(), within.and(part).mysql())
-                };
-                self.select(&Select::new(parts.iter().map(count), "FROM DUAL"))?
-            }
-        };
-        let row = single(rows)?;
-        (0..parts.len()).map(|at| row.number(at)).collect()
     }
 }
 
@@ -185,11 +143,4 @@ fn run_once(sql: &str, select: &Select) -> String {
     }
     let nulls = vec!["NULL"; select.columns.len()].join(", ");
     format!("{sql} UNION ALL SELECT {nulls} FROM (SELECT 1 UNION SELECT 2) AS never WHERE RAND() > 2")
-}
-
-fn needs_statements() -> anyhow::Error {
-    problem(
-        "this needs a statement run in MySQL, which ClickHouse can pass on only from version 26.7",
-        "open a tunnel to MySQL as well, or upgrade ClickHouse",
-    )
 }

@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::keys::Key;
 use super::ranges::{Splitter, weigh};
 use super::reader::Reader;
-use crate::plan::copy::Reading;
-use crate::plan::scope::Scope;
+use crate::plan::loading::Reading;
+use crate::plan::scope::{self, Scope};
 use crate::schema::mysql::select::Condition;
 use crate::schema::mysql::table::{Index, SourceTable};
 
@@ -53,10 +53,10 @@ impl Split {
 }
 
 pub fn choose(reader: &Reader, table: &SourceTable, scope: &Scope, split: Split) -> Result<Reading> {
-    let tenant = scope.tenant.as_ref();
+    let (tenant, filter) = (scope.tenant(), scope::filter(&scope.tenants));
     let indexed = tenant.and_then(|tenant| {
         let column = table.columns.iter().find(|column| column.sql == tenant.column.sql)?;
-        Some((table.index_on(&column.name)?, &tenant.filter))
+        Some((table.index_on(&column.name)?, &filter))
     });
     let (table_rows, tenant_rows) = estimate(reader, table, indexed)?;
     let by_tenant_index =
@@ -74,8 +74,11 @@ pub fn choose(reader: &Reader, table: &SourceTable, scope: &Scope, split: Split)
         (None, None) => " USE INDEX ()".into(),
     };
     let mut ranges = vec![Condition::everything()];
-    if let (wanted @ 2.., Some(key)) = (split.ranges(&size), Key::of(table)) {
-        let in_key_order = indexed.filter(|(index, _)| lists_in_key_order(index, table));
+    let (wanted, is_one) = (split.ranges(&size), scope.tenants.len() == 1);
+    if wanted > 1 && by_tenant_index.is_some() && !is_one {
+        ranges = scope.tenants.chunks(scope.tenants.len().div_ceil(wanted)).map(scope::filter).collect();
+    } else if let (2.., Some(key)) = (wanted, Key::of(table)) {
+        let in_key_order = indexed.filter(|(index, _)| is_one && lists_in_key_order(index, table));
         // Ranges of the key would each go through all of the tenant's index entries.
         if in_key_order.is_some() || by_tenant_index.is_none() {
             let (index, within) = in_key_order

@@ -4,10 +4,10 @@ use anyhow::Result;
 
 use super::catalog;
 use super::connect::unknown_database;
-use crate::commands::connect::Session;
+use super::reader::Reader;
 use crate::console;
 use crate::plan::job::Selection;
-use crate::problem::{is_near, nearest_hint, problem};
+use crate::problem::{Problem, ProblemKind, is_near, nearest_hint, problem};
 use crate::schema::mysql::table::{SourceTable, same_name};
 
 /// How online schema change tools end the names of their working tables: gh-ost,
@@ -17,12 +17,10 @@ const LONGEST_NAME: usize = 64;
 
 /// The selection with its tables spelled as the catalog does. Fails where a section of the config
 /// that holds columns back has a mistyped name, and so would not apply.
-pub fn resolve(session: &Session, selection: &Selection) -> Result<Selection> {
-    let (reader, mut resolved) = (&session.reader, selection.clone());
+pub fn resolve(reader: &Reader, selection: &Selection) -> Result<Selection> {
+    let mut resolved = selection.clone();
     let has_near_section = |table: &String| near_sections(selection, table).next().is_some();
-    if session.snapshot.is_some()
-        || !(reader.server.ignores_case || selection.tables.iter().flatten().any(has_near_section))
-    {
+    if !(reader.server.ignores_case || selection.tables.iter().flatten().any(has_near_section)) {
         return Ok(resolved);
     }
     let known = catalog::table_names(reader)?;
@@ -73,11 +71,7 @@ fn near_sections<'s>(selection: &'s Selection, table: &'s str) -> impl Iterator<
 }
 
 /// The selected tables as MySQL has them. An unknown name stops the whole run.
-pub fn sources(session: &Session, selection: &Selection) -> Result<Vec<SourceTable>> {
-    if let Some(snapshot) = &session.snapshot {
-        return Ok(vec![snapshot.table(iceberg_name(selection)?)]);
-    }
-    let reader = &session.reader;
+pub fn sources(reader: &Reader, selection: &Selection) -> Result<Vec<SourceTable>> {
     let found = catalog::tables(reader, selection.tables.as_deref())?;
     let named = selection.tables.clone().unwrap_or_else(|| selection.configured.keys().cloned().collect());
     let missing = named.iter().find(|name| !found.iter().any(|table| table.name == **name));
@@ -87,19 +81,20 @@ pub fn sources(session: &Session, selection: &Selection) -> Result<Vec<SourceTab
             return Err(unknown_database(&reader.database, &databases).into());
         }
         let known = catalog::tables(reader, None)?;
-        return Err(match missing {
-            Some(name) => problem(
+        let unknown = match missing {
+            Some(name) => Problem::new(
                 format!(
                     "MySQL's database `{}` has no table `{name}` that this user may read",
                     reader.database
                 ),
                 nearest_hint(name, known.iter().map(|table| table.name.as_str())),
             ),
-            None => problem(
+            None => Problem::new(
                 format!("MySQL's database `{}` has no tables", reader.database),
                 "check the database in the MySQL URL",
             ),
-        });
+        };
+        return Err(unknown.of_kind(ProblemKind::NotShown).into());
     }
     if let Some(names) = &selection.tables {
         return Ok(found.into_iter().filter(|table| names.contains(&table.name)).collect());
@@ -135,21 +130,6 @@ fn is_working_table(name: &str, tables: &[String]) -> bool {
         stem == table || (name.len() == LONGEST_NAME && table.starts_with(stem))
     };
     name.starts_with('_') && stems.any(|stem| tables.iter().any(|table| table != name && is_of(&stem, table)))
-}
-
-/// The one name under which an Iceberg table is copied.
-fn iceberg_name(selection: &Selection) -> Result<&str> {
-    let Some([name]) = selection.tables.as_deref() else {
-        return Err(problem("--iceberg is one table, and needs one name", "pass --table NAME once"));
-    };
-    let options = selection.options(name);
-    if options.condition.is_some() || options.columns.values().any(|column| column.from.is_some()) {
-        return Err(problem(
-            format!("the config gives {name} a `where` or a `from`, which are MySQL expressions"),
-            "leave them out for an Iceberg source, or copy it under another name with `target`",
-        ));
-    }
-    Ok(name)
 }
 
 #[cfg(test)]

@@ -189,8 +189,13 @@ fn the_guard_leaves_mysql_its_index_and_its_key_range() {
             crate::support::numbers(20_000)
         ));
         let cli = Cli::new(&pair).flag("--route=server");
-        let script = cli.run("copy --table t --tenant 7 --create --max-rows-per-second 40 --dry-run");
-        let loads: Vec<&str> = script.ok().stdout.split("query($mysql$").skip(1).collect();
+        let script =
+            cli.run("copy --table t --tenant 7 --create --max-rows-per-second 40 --dry-run --format json");
+        let document = script.ok().json();
+        let statements = document["tables"][0]["statements"].as_array().unwrap().iter();
+        let loads: Vec<&str> = statements
+            .filter_map(|statement| statement["sql"].as_str()?.split("query($mysql$").nth(1))
+            .collect();
         assert!(loads.len() > 1, "{script}");
         for load in loads {
             let select = load.split("$mysql$").next().unwrap();

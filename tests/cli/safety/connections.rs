@@ -27,7 +27,7 @@ fn only_the_range_that_was_cut_is_loaded_again() {
     let orders = Orders::new();
     let (gate, cli) = orders.gated("server");
     let copy = format!("{COPY_TENANT} --jobs 1 --max-rows-per-second 65");
-    let planned = cli.run(&format!("{copy} --dry-run"));
+    let planned = cli.run(&format!("{copy} --dry-run --format json"));
     let ranges = planned.ok().stdout.matches("FROM mysql(").count();
     assert!(ranges > 1, "{planned}");
     orders.refreshes(TENANT, || {
@@ -101,7 +101,7 @@ fn a_connection_that_stalls_for_ever_is_given_up_and_its_late_statement_doubles_
     };
     // Side by side, since each waits for the same timeout.
     std::thread::scope(|scope| {
-        let loads = ROUTES.map(|route| (route, LOAD, Step::DeleteAndAttach));
+        let loads = ROUTES.map(|route| (route, LOAD, Step::InPlace));
         let publishes = Step::ALL.map(|step| ("server", step.statement(), step));
         for (route, statement, step) in loads.into_iter().chain(publishes) {
             scope.spawn(move || {
@@ -112,7 +112,7 @@ fn a_connection_that_stalls_for_ever_is_given_up_and_its_late_statement_doubles_
         let orders = Orders::new();
         let gate = Gate::start(orders.mysql_server().port());
         let cli = orders.cli("stream").env(MYSQL_URL, orders.mysql_url_at(gate.port()));
-        stall(&orders, (gate, cli), Moment::After, "`version` AS c2", Step::DeleteAndAttach);
+        stall(&orders, (gate, cli), Moment::After, "`version` AS `version:raw`", Step::InPlace);
     });
 }
 

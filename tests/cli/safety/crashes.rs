@@ -1,5 +1,7 @@
 //! Signals and kill -9.
 
+use std::io::Write;
+use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
 use mysql::prelude::Queryable;
@@ -147,6 +149,31 @@ fn a_dead_runs_statement_that_arrives_after_the_rerun_changes_nothing() {
 }
 
 #[test]
+fn so_it_is_if_the_dead_runs_turn_outlasts_its_lock() {
+    let step = Step::DeleteThenInsert;
+    let orders = Orders::for_step(database(), step);
+    let (gate, cli) = orders.gated("server");
+    orders.refreshes(TENANT, || {
+        gate.stop(Moment::Before, step.statement());
+        let run = gate.caught(cli.spawn(step.command()));
+        let held = orders.clickhouse(
+            "SELECT query_id, extract(query, '-- claim .*') FROM system.processes
+             WHERE current_database = currentDatabase() AND query_id LIKE '%-hold-%' AND query LIKE '%is_turn\":true%' FORMAT TSVRaw",
+        );
+        let (id, claim) = held.split_once('\t').unwrap();
+        // The same hold once more, on a connection that the kill does not close.
+        let hold = format!("SELECT sleep(2)\n{claim}");
+        let mut link = TcpStream::connect(("127.0.0.1", orders.clickhouse_server().port())).unwrap();
+        write!(link, "POST /?query_id={id}0 HTTP/1.0\r\nContent-Length: {}\r\n\r\n{hold}", hold.len()).unwrap();
+        let shown = format!("SELECT count() FROM system.processes WHERE query_id = '{id}0'");
+        wait_until("it is held twice", || orders.clickhouse(&shown) == "1");
+        drop(run);
+        cli.run(step.command()).ok();
+        gate.deliver();
+    });
+}
+
+#[test]
 fn a_short_tenant_is_repaired_even_if_the_fresh_copy_is_then_refused() {
     let step = Step::DeleteThenInsert;
     let orders = Orders::for_step(database(), step);
@@ -173,7 +200,7 @@ const THEIR_ROWS: &str = "INSERT INTO orders SELECT 5000 + number, 1, 9, '2024-0
 
 #[test]
 fn a_rerun_that_says_nothing_was_changed_has_changed_nothing() {
-    for step in [Step::ReplacePartition, Step::DeleteAndAttach, Step::DeleteThenInsert] {
+    for step in [Step::ReplacePartition, Step::Swap, Step::InPlace, Step::DeleteThenInsert] {
         let last = if step == Step::DeleteThenInsert { INSERT_INTO_TARGET } else { step.statement() };
         for (moment, statement) in [(Moment::Before, step.statement()), (Moment::After, last)] {
             let orders = Orders::for_step(database(), step);

@@ -12,15 +12,17 @@ const PENDING: &str = "FROM system.mutations WHERE database = currentDatabase() 
 
 #[test]
 fn a_round_does_not_trust_a_delete_that_left_its_rows() {
-    let orders = Orders::new();
-    let (gate, cli) = orders.gated("server");
-    cli.run(SYNC_TENANT).ok();
-    orders.mysql("UPDATE orders SET version = 9 WHERE id < 20");
-    orders.refreshes(TENANT, || {
-        gate.void_deletes(1);
-        cli.run(SYNC_TENANT).ok().says("6 rows changed").never_says("full copy");
-    });
-    assert_eq!(gate.count("AND ignore("), 3, "the first copy's delete, the lost one, and one more");
+    for step in [Step::Swap, Step::InPlace] {
+        let orders = Orders::for_step(database(), step);
+        let (gate, cli) = orders.gated("server");
+        cli.run(SYNC_TENANT).ok();
+        orders.mysql("UPDATE orders SET version = 9 WHERE id < 20");
+        orders.refreshes(TENANT, || {
+            gate.void_deletes(1);
+            cli.run(SYNC_TENANT).ok().says("6 rows changed").never_says("full copy");
+        });
+        assert_eq!(gate.deletes_to_void(), 0, "no delete was made void");
+    }
 }
 
 #[test]
@@ -67,13 +69,14 @@ fn old_rows_that_a_merge_has_added_to_the_new_ones_are_noticed() {
             Orders::with_target(database(), "ENGINE = SummingMergeTree(version) ORDER BY (org_id, id)");
         let (gate, cli) = orders.gated("server");
         orders.refreshes(TENANT, || {
+            gate.void_deletes(usize::from(!is_killed));
+            gate.stop(Moment::Before, "_clickferry_ledger` (`run`");
+            let run = gate.caught(cli.spawn(COPY_TENANT));
             if is_killed {
                 orders.clickhouse("SYSTEM STOP MERGES orders");
-            } else {
-                gate.void_deletes(1);
             }
-            gate.stop(Moment::After, "DELETE WHERE");
-            let run = gate.caught(cli.spawn(COPY_TENANT));
+            gate.release_until(Moment::After, Step::InPlace.statement());
+            let run = gate.caught(run);
             orders.clickhouse(&match is_killed {
                 true => format!("KILL MUTATION WHERE database = '{}'", orders.name()),
                 false => "ALTER TABLE orders DELETE WHERE id = 0 SETTINGS mutations_sync = 1".into(),
@@ -90,7 +93,7 @@ fn old_rows_that_a_merge_has_added_to_the_new_ones_are_noticed() {
 /// Of two deletes that reach the server together, it loses about one in ten.
 #[test]
 fn the_deletes_of_several_tenants_and_runs_are_queued_one_at_a_time() {
-    let orders = Orders::new();
+    let orders = Orders::for_step(database(), Step::InPlace);
     orders.mysql("UPDATE orders SET org_id = id % 6");
     orders.clickhouse("TRUNCATE TABLE orders");
     let cli = Cli::new(&orders);
@@ -109,14 +112,18 @@ fn the_deletes_of_several_tenants_and_runs_are_queued_one_at_a_time() {
     }
     orders.clickhouse("SYSTEM FLUSH LOGS");
     let ids = "SELECT count(), uniqExact(query_id) FROM system.query_log WHERE type = 'QueryFinish'
-               AND current_database = currentDatabase() AND match(query, '^(ALTER|DELETE).*ignore')";
-    assert_eq!(orders.clickhouse(ids), "36\t1", "one delete for each tenant and round, all under one id");
+               AND current_database = currentDatabase() AND match(query, '^ALTER.*throwIf')";
+    assert_eq!(
+        orders.clickhouse(ids),
+        "10\t1",
+        "one delete for each run of the later rounds, all under one id"
+    );
 }
 
 #[test]
 fn a_mutation_that_was_broken_off_has_not_failed() {
     let orders = Orders::new();
-    let cli = Cli::new(&orders);
+    let (gate, cli) = orders.gated("server");
     orders.refreshes(TENANT, || {
         orders.clickhouse(
             "ALTER TABLE orders DELETE WHERE ignore('clickferry-other') + sleepEachRow(0.002) + id = 3",
@@ -130,8 +137,7 @@ fn a_mutation_that_was_broken_off_has_not_failed() {
         wait_until("the server records why", || reason() != "reason: ");
         assert!(reason().contains("Code: 236"), "{}", reason());
         let mut run = cli.spawn(COPY_TENANT);
-        let queued = || orders.clickhouse(&format!("SELECT count() {PENDING}")) == "2";
-        wait_until("our delete is queued behind it", || queued() || run.has_ended());
+        wait_until("our run waits for it", || gate.count("AS failure") > 1 || run.has_ended());
         orders.clickhouse(&format!(
             "KILL MUTATION WHERE database = '{}' AND command LIKE '%sleep%'",
             orders.name()

@@ -1,7 +1,7 @@
 //! Seeded faults at random statements of a copy, while others write to both servers.
 //!
-//! `CLICKFERRY_FAULTS` is their number, and `CLICKFERRY_FAULT_SEED` the seed. Every 90 faults in a
-//! row meet each fault with each route and each target once.
+//! `CLICKFERRY_FAULTS` is their number, and `CLICKFERRY_FAULT_SEED` the seed. Every 63 faults in a
+//! row meet each fault with each target once, and every 126 with each route too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::TcpStream;
@@ -12,13 +12,15 @@ use fastrand::Rng;
 
 use super::cluster::{CLUSTER, sharded_orders};
 use super::gate::{Gate, Moment};
-use super::orders::{LOAD, Orders, Step, repeating, signal};
+use super::orders::{LOAD, Orders, SHARED_PARTS, Step, repeating, signal};
 use crate::support::{
-    CLICKHOUSE_URL, Cli, MYSQL_URL, Outcome, ROUTES, Running, assert_no_staging, wait_until,
+    CLICKHOUSE_URL, Cli, MYSQL_URL, Outcome, ROUTES, Running, assert_no_staging, database, wait_until,
 };
 
 /// In the first line of each HTTP request.
 const ANY_REQUEST: &str = " HTTP/1.1";
+/// So many of a run's last requests hold all of publishing.
+const PUBLISHING_REQUESTS: usize = 26;
 /// The rows that no writer touches during a round.
 const STEADY: &str = "id <= 1200";
 /// MySQL's writer adds rows of tenant 1 from here, below a last row, so inside the key ranges.
@@ -41,7 +43,7 @@ enum Fault {
     ThreeRuns,
 }
 
-/// Nine, which shares no factor with the ten pairs of route and target.
+/// Nine, which shares no factor with the two routes or the seven targets.
 const FAULTS: [Fault; 9] = [
     Fault::KillClickferry,
     Fault::KillClickferryAndDeliverLate,
@@ -63,6 +65,10 @@ struct Rig {
     tunnels: [Proxy; 2],
     /// How many requests an undisturbed run sends to ClickHouse.
     requests: usize,
+    /// Whether someone else inserts into the target meanwhile.
+    has_writer: bool,
+    /// The request at which a run is stopped, unless that is left to chance.
+    stops_at: Option<usize>,
 }
 
 impl Rig {
@@ -72,7 +78,17 @@ impl Rig {
         let tunnels = [orders.mysql_server().port(), gate.port()].map(Proxy::start);
         // The first shard is the server behind the tunnel, so its delete meets the faults too.
         let config = config.replace(&orders.clickhouse_url(), &orders.clickhouse_url_at(tunnels[1].port()));
-        let mut rig = Self { orders, step, config, gate, tunnels, requests: 0 };
+        // A whole-table copy is meant to remove what others wrote.
+        let mut rig = Self {
+            orders,
+            step,
+            config,
+            gate,
+            tunnels,
+            requests: 0,
+            stops_at: None,
+            has_writer: step != Step::Exchange,
+        };
         rig.cli("server").run(step.command()).ok();
         let with_setup = rig.gate.count(ANY_REQUEST);
         rig.cli("server").run(step.command()).ok();
@@ -93,18 +109,20 @@ impl Rig {
     /// Starts a copy and stops it at a random statement, most often one near the publish.
     fn start_and_stop(&self, fault: Fault, cli: &Cli, random: &mut Rng) -> Option<Running> {
         let moment = [Moment::Before, Moment::After][random.usize(..2)];
-        let (text, skip) = match random.u8(..6) {
+        let by_chance = match random.u8(..6) {
             0 => (LOAD, 0),
             // Later on, MySQL has little left to do.
             1..=3 if fault == Fault::KillMysql => (LOAD, 0),
             1 | 2 if self.is_missing() => ("RENAME TABLE", 0),
             1 | 2 => (self.step.statement(), 0),
-            3 | 4 => (ANY_REQUEST, self.requests - random.usize(1..=8)),
+            3 | 4 => (ANY_REQUEST, self.requests - random.usize(1..=PUBLISHING_REQUESTS.min(self.requests))),
             _ => (ANY_REQUEST, random.usize(..self.requests)),
         };
+        let (text, skip) = self.stops_at.map_or(by_chance, |request| (ANY_REQUEST, request));
         // The limit splits the scope into two key ranges.
         let rate = if self.step == Step::Exchange { 280 } else { 95 };
-        let limit = (random.u8(..5) == 0).then(|| format!("--max-rows-per-second {rate}"));
+        let limit =
+            (random.u8(..5) == 0 && self.stops_at.is_none()).then(|| format!("--max-rows-per-second {rate}"));
         eprintln!("  {moment:?} {text:?}, skipping {skip}; {limit:?}");
         self.gate.stop_later(moment, text, skip);
         let mut run = cli.spawn(&format!("{} {}", self.step.command(), limit.unwrap_or_default()));
@@ -203,7 +221,9 @@ impl Rig {
             _ => "short",
         };
         assert!(code != Some(Some(0)) || state == "new", "success, yet {state}\n{report}");
-        let may_be_short = self.step == Step::DeleteThenInsert || fault == Fault::KillClickhouse;
+        let is_whole = self.step == Step::Exchange || !self.has_writer;
+        let may_be_short =
+            self.step == Step::DeleteThenInsert || (fault == Fault::KillClickhouse && !is_whole);
         assert!(state != "short" || may_be_short, "neither old nor new\n{report}");
         let doubled = "SELECT count() - uniqExact(org_id, id) FROM orders";
         assert!(self.is_missing() || orders.clickhouse(doubled) == "0", "doubled rows\n{report}");
@@ -240,8 +260,7 @@ impl Rig {
                 "INSERT INTO orders SETTINGS async_insert = 0, distributed_foreground_insert = 1
                  VALUES ({first} + {n}, {STRANGER}, 0, '2024-01-01')"
             );
-            // A whole-table copy is meant to remove what others wrote.
-            if self.step != Step::Exchange && orders.try_clickhouse(&insert).is_ok() {
+            if self.has_writer && orders.try_clickhouse(&insert).is_ok() {
                 confirmed.insert(first + n);
             }
         };
@@ -251,6 +270,23 @@ impl Rig {
         assert!(confirmed.is_subset(&held), "another writer's rows were lost");
         (result, confirmed.len())
     }
+}
+
+#[test]
+fn a_kill_at_each_request_of_a_swap_loses_nothing() {
+    std::thread::scope(|threads| {
+        for has_writer in [false, true] {
+            threads.spawn(move || {
+                let orders = Orders::with_target(database(), SHARED_PARTS);
+                let mut rig = Rig { has_writer, ..Rig::new(orders, Step::Swap, String::new()) };
+                for request in rig.requests - PUBLISHING_REQUESTS..rig.requests {
+                    rig.stops_at = Some(request);
+                    let fault = [Fault::KillClickferry, Fault::KillClickferryAndDeliverLate][request % 2];
+                    rig.among_writers(|| rig.round(fault, "server", &mut Rng::with_seed(request as u64)));
+                }
+            });
+        }
+    });
 }
 
 fn setting(variable: &str, default: usize) -> usize {
@@ -266,10 +302,11 @@ fn no_fault_loses_doubles_or_mixes_rows() {
     let mut rigs = Vec::from(Step::ALL.map(plain));
     let (sharded, config) = sharded_orders(&mysql, &shards);
     rigs.push(Rig::new(sharded, Step::DeleteThenInsert, config));
+    rigs.push(Rig { has_writer: false, ..plain(Step::Swap) });
 
     let (mut tally, mut inserts) = (BTreeMap::<_, BTreeMap<_, usize>>::new(), 0);
     for index in 0..count {
-        let (fault, route, rig) = (FAULTS[index % 9], ROUTES[index % 2], &rigs[index % 5]);
+        let (fault, route, rig) = (FAULTS[index % 9], ROUTES[index % 2], &rigs[index % 7]);
         eprintln!("fault {index} of seed {seed}: {fault:?}, {route} route, {:?}", rig.step);
         let state = loop {
             let (state, confirmed) = rig.among_writers(|| rig.round(fault, route, &mut random));

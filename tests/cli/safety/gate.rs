@@ -86,6 +86,10 @@ impl Gate {
         self.shared.state().deletes_to_void = count;
     }
 
+    pub fn deletes_to_void(&self) -> usize {
+        self.shared.state().deletes_to_void
+    }
+
     /// Waits for the statement. False if the run ended without it.
     pub fn catches(&self, run: &mut Running) -> bool {
         let holding = || self.shared.state().held.is_some();
@@ -104,6 +108,12 @@ impl Gate {
     pub fn release(&self) {
         self.shared.state().held = None;
         self.shared.released.notify_all();
+    }
+
+    /// Releases the held statement, and will stop the next that holds the text.
+    pub fn release_until(&self, moment: Moment, text: &str) {
+        self.stop(moment, text);
+        self.release();
     }
 
     /// Releases a statement whose sender has gone, and waits until the server is done with it.
@@ -181,10 +191,14 @@ impl Shared {
     }
 
     fn void_delete(&self, chunk: &mut [u8]) {
-        const TENANT: &[u8] = b" WHERE `org_id` =";
+        const TENANT: &[u8] = b" `org_id` =";
         let find = |text: &[u8]| chunk.windows(text.len()).position(|window| window == text);
         let mut state = self.state();
-        if let Some(start) = find(b"DELETE ").and(find(TENANT)).filter(|_| state.deletes_to_void > 0) {
+        if let Some(start) = find(b"DELETE ")
+            .or(find(b"UPDATE _row_exists"))
+            .and(find(TENANT))
+            .filter(|_| state.deletes_to_void > 0)
+        {
             state.deletes_to_void -= 1;
             chunk[start + TENANT.len() - 1] = b'<';
         }

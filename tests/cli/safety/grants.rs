@@ -4,7 +4,7 @@ use clickferry_sandbox::{ClickHouse, Pair, Sandbox};
 
 use super::gate::{Gate, Moment};
 use super::orders::{Orders, Step, on_both_routes};
-use crate::support::{CLICKHOUSE_URL, MYSQL_URL};
+use crate::support::{CLICKHOUSE_URL, Cli, MYSQL_URL};
 
 const PAGE: &str = include_str!("../../../docs/security.md");
 
@@ -58,5 +58,42 @@ fn the_documented_grants_suffice_for_every_step_and_its_repair() {
                 cli.run(line).ok();
             }
         }
+    });
+}
+
+#[test]
+fn the_grants_of_0_1_0_publish_in_place_and_doctor_prints_what_a_swap_needs() {
+    let of_a_swap = ["parts", "detached_parts", "merge_tree_settings", "merges"]
+        .map(|table| format!("SELECT ON system.{table}"));
+    let all = documented("loader", "app");
+    let earlier: Vec<&str> =
+        all.iter().filter(|grant| !of_a_swap.contains(grant)).map(String::as_str).collect();
+    let in_work = documented("loader", "work");
+    let mut narrow: Vec<&str> = in_work.iter().map(String::as_str).collect();
+    narrow.push("SELECT, INSERT, ALTER DELETE ON app.orders");
+    let clickhouse = ClickHouse::builder().user("earlier", "", &earlier).user("narrow", "", &narrow).start();
+    clickhouse.query("CREATE DATABASE work");
+    let orders = Orders::for_step(Pair::named(&Sandbox::shared().mysql, &clickhouse, "app"), Step::Swap);
+    let cli =
+        |user: &str| Cli::new(&orders).env(CLICKHOUSE_URL, orders.clickhouse_url().replace("default@", user));
+    for (cli, lacking) in [
+        (cli("earlier@"), "GRANT SELECT ON system.parts TO earlier;"),
+        (
+            cli("narrow@").config("[clickhouse]\nwork_database = 'work'"),
+            "GRANT CREATE TABLE, DROP TABLE ON app.orders TO narrow;",
+        ),
+    ] {
+        cli.run("doctor --table orders --tenant 1").ok().says(lacking);
+        for command in ["copy", "sync"] {
+            orders.change_source();
+            orders.refreshes(Step::Swap.scope(), || {
+                cli.run(&format!("{command} --table orders --tenant 1"))
+                    .ok()
+                    .says("in place, because the ClickHouse user lacks");
+            });
+        }
+    }
+    orders.refreshes(Step::Exchange.scope(), || {
+        cli("earlier@").run(Step::Exchange.command()).ok();
     });
 }

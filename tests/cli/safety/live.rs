@@ -133,7 +133,7 @@ fn a_change_of_mysqls_schema_in_the_middle_is_a_clean_failure() {
 
 #[test]
 fn a_change_of_the_targets_schema_in_the_middle_is_neither_undone_nor_costs_rows() {
-    for step in [Step::Exchange, Step::ReplacePartition, Step::DeleteAndAttach] {
+    for step in [Step::Exchange, Step::ReplacePartition, Step::Swap, Step::InPlace] {
         let orders = Orders::for_step(database(), step);
         let (gate, cli) = orders.gated("server");
         let old = orders.target(EVERYTHING);

@@ -20,7 +20,7 @@ pub const COPY_TENANT: &str = "copy --table orders --tenant 1";
 /// About three ranges of two seconds each.
 pub const SLOW_COPY: &str = "copy --table orders --tenant 1 --jobs 1 --max-rows-per-second 60";
 /// Only in a statement that loads a key range, on either route.
-pub const LOAD: &str = " AS v0";
+pub const LOAD: &str = "`id:raw`";
 pub const INSERT_INTO_TARGET: &str = "`.`orders` (`id`";
 
 /// The ways to publish, each with a target and a command that lead to it.
@@ -28,18 +28,19 @@ pub const INSERT_INTO_TARGET: &str = "`.`orders` (`id`";
 pub enum Step {
     Exchange,
     ReplacePartition,
-    DeleteAndAttach,
+    Swap,
+    InPlace,
     DeleteThenInsert,
 }
 
 impl Step {
-    pub const ALL: [Self; 4] =
-        [Self::Exchange, Self::ReplacePartition, Self::DeleteAndAttach, Self::DeleteThenInsert];
+    pub const ALL: [Self; 5] =
+        [Self::Exchange, Self::ReplacePartition, Self::Swap, Self::InPlace, Self::DeleteThenInsert];
 
     pub fn command(self) -> &'static str {
         match self {
             Self::Exchange => "copy --table orders --replace",
-            Self::ReplacePartition | Self::DeleteAndAttach => COPY_TENANT,
+            Self::ReplacePartition | Self::Swap | Self::InPlace => COPY_TENANT,
             Self::DeleteThenInsert => "copy --table orders --tenant 1 --views fire",
         }
     }
@@ -51,9 +52,10 @@ impl Step {
     /// Only in the first statement that changes the target.
     pub fn statement(self) -> &'static str {
         match self {
-            Self::Exchange => "EXCHANGE TABLES",
+            Self::Exchange | Self::Swap => "EXCHANGE TABLES",
             Self::ReplacePartition => "REPLACE PARTITION",
-            Self::DeleteAndAttach | Self::DeleteThenInsert => "DELETE WHERE",
+            Self::InPlace => "the columns changed during the copy",
+            Self::DeleteThenInsert => "DELETE WHERE `org_id`",
         }
     }
 }
@@ -80,6 +82,10 @@ impl Orders {
             pair,
             match step {
                 Step::ReplacePartition => "ENGINE = MergeTree PARTITION BY org_id ORDER BY id",
+                // Block numbers rule a swap out.
+                Step::InPlace => {
+                    "ENGINE = MergeTree PARTITION BY toYYYYMM(day) ORDER BY (org_id, id) SETTINGS enable_block_number_column = 1"
+                }
                 _ => "ENGINE = MergeTree PARTITION BY toYYYYMM(day) ORDER BY (org_id, id)",
             },
         );

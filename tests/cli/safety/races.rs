@@ -57,14 +57,16 @@ fn of_runs_that_start_together_exactly_one_wins() {
 
 #[test]
 fn other_tenants_and_other_writers_go_on_during_a_refresh() {
-    for step in [Step::ReplacePartition, Step::DeleteAndAttach, Step::DeleteThenInsert] {
+    for step in [Step::ReplacePartition, Step::Swap, Step::InPlace, Step::DeleteThenInsert] {
         let orders = Orders::for_step(database(), step);
         let (gate, cli) = orders.gated("server");
         orders.refreshes("org_id IN (1, 2, 9)", || {
-            gate.stop(Moment::Before, step.statement());
+            gate.stop(Moment::After, LOAD);
             let first = gate.caught(cli.spawn(step.command()));
             let second = step.command().replace("--tenant 1", "--tenant 2");
             Cli::new(&orders).run(&second).ok();
+            gate.release_until(Moment::Before, step.statement());
+            let first = gate.caught(first);
             let insert = "INSERT INTO orders VALUES (5000, 9, 1, '2024-01-01')";
             orders.mysql(insert);
             orders.clickhouse(insert);
@@ -102,7 +104,7 @@ fn rows_written_during_a_whole_table_copy_stop_the_swap() {
 
 #[test]
 fn a_run_that_lost_its_lock_does_not_publish_over_the_next_run() {
-    let step = Step::DeleteAndAttach;
+    let step = Step::InPlace;
     let orders = Orders::for_step(database(), step);
     let (gate, cli) = orders.gated("server");
     let tunnel = Proxy::start(gate.port());

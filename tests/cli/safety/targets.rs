@@ -16,17 +16,21 @@ fn definition(orders: &Orders) -> String {
 fn every_layout_is_refreshed_and_keeps_its_definition() {
     let layouts = [
         ("MergeTree PARTITION BY org_id ORDER BY id", "REPLACE PARTITION"),
-        ("MergeTree PARTITION BY toYYYYMM(day) ORDER BY id", "DELETE WHERE"),
-        ("MergeTree PARTITION BY (org_id, toYYYYMM(day)) ORDER BY id", "DELETE WHERE"),
-        ("MergeTree PARTITION BY org_id % 2 ORDER BY id", "DELETE WHERE"),
-        ("MergeTree PARTITION BY org_id % 16 ORDER BY id", "DELETE WHERE"),
-        ("ReplacingMergeTree(version) ORDER BY (org_id, id)", "DELETE WHERE"),
-        ("SummingMergeTree(version) ORDER BY (org_id, id)", "DELETE WHERE"),
+        ("MergeTree PARTITION BY toYYYYMM(day) ORDER BY id", "EXCHANGE TABLES"),
+        ("MergeTree PARTITION BY (org_id, toYYYYMM(day)) ORDER BY id", "EXCHANGE TABLES"),
+        ("MergeTree PARTITION BY org_id % 2 ORDER BY id", "EXCHANGE TABLES"),
+        ("MergeTree PARTITION BY org_id % 16 ORDER BY id", "EXCHANGE TABLES"),
+        ("ReplacingMergeTree(version) ORDER BY (org_id, id)", "EXCHANGE TABLES"),
+        ("SummingMergeTree(version) ORDER BY (org_id, id)", "in place, because its engine"),
+        (
+            "MergeTree ORDER BY id TTL day + INTERVAL 100 YEAR SETTINGS index_granularity = 64 COMMENT 'ours'",
+            "EXCHANGE TABLES",
+        ),
         (
             "MergeTree PRIMARY KEY org_id ORDER BY (org_id, cityHash64(id))
              TTL day + INTERVAL 100 YEAR
              SETTINGS index_granularity = 64, enable_block_number_column = 1 COMMENT 'ours'",
-            "DELETE WHERE",
+            "in place, because its rows carry block numbers",
         ),
     ];
     for (engine, statement) in layouts {
@@ -206,10 +210,10 @@ fn a_broken_mutation_of_someone_else_is_refused_before_it_can_hold_up_our_delete
 
 #[test]
 fn a_schema_change_just_ahead_of_the_delete_stops_it() {
-    let orders = Orders::new();
+    let orders = Orders::for_step(database(), Step::InPlace);
     let (gate, cli) = orders.gated("server");
     orders.keeps(|| {
-        gate.stop(Moment::Before, Step::DeleteAndAttach.statement());
+        gate.stop(Moment::Before, Step::InPlace.statement());
         let run = gate.caught(cli.spawn(COPY_TENANT));
         orders.clickhouse("ALTER TABLE orders ADD COLUMN added UInt8");
         gate.release();

@@ -68,7 +68,7 @@ fn an_awkward_tenant_is_locked_and_repaired_like_any_other() {
     let gate = Gate::start(pair.clickhouse_server().port());
     let cli = Cli::new(&pair).env(CLICKHOUSE_URL, pair.clickhouse_url_at(gate.port()));
     let copy = ["copy", "--table", "notes", "--tenant", tenant];
-    gate.stop(Moment::Before, "DELETE WHERE");
+    gate.stop(Moment::Before, "EXCHANGE TABLES");
     let holder = gate.caught(cli.spawn_args(&copy));
     cli.run_args(&copy).refused().says(&holder.pid().to_string());
     drop(holder);

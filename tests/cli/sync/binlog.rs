@@ -104,7 +104,7 @@ fn a_dry_run_shows_the_round_and_writes_nothing() {
     dry_run("").ok().says("nothing changed").never_says("INSERT INTO");
     pair.mysql(EVERY_CHANGE);
     let ledger = pair.clickhouse("SELECT count() FROM _clickferry_ledger");
-    dry_run("").ok().says("9 rows changed").says("DELETE FROM").says("900008");
+    dry_run("").ok().says("9 rows changed").says("EXCHANGE TABLES").says("900008");
     assert_eq!(dry_run("--format json").ok().json()["tables"][0]["changed"], 9);
     assert_eq!(pair.clickhouse("SELECT count() FROM _clickferry_ledger"), ledger);
     sync.applies(9);

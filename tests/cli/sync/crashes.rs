@@ -2,16 +2,21 @@
 
 use super::{BY_VERSION, Syncer, fill_items};
 use crate::safety::gate::{Gate, Moment};
+use crate::safety::orders::LOAD;
 use crate::support::{CLICKHOUSE_URL, Cli, assert_no_staging, database};
 
 const LEDGER: &str = "_clickferry_ledger` (`run`";
 /// Each statement that writes, with how many like it come first.
-const PHASES: [(&str, usize); 7] = [
+const PHASES: [(&str, usize); 11] = [
     ("CREATE TABLE", 0),
-    (" AS v1", 0),
+    (LOAD, 0),
     (LEDGER, 0),
-    ("DELETE FROM", 0),
-    ("`.`items` (`id`", 0),
+    ("EXCHANGE TABLES", 0),
+    ("DETACH TABLE", 0),
+    ("_base0` AS", 0),
+    ("_edit0`\n  DELETE", 0),
+    ("_shadow0`\n  ATTACH", 0),
+    ("ATTACH TABLE", 0),
     ("DROP TABLE", 0),
     (LEDGER, 1),
 ];
@@ -37,6 +42,8 @@ fn at_each_phase(
         fault(&gate, gate.caught(sync.cli.spawn(&sync.line())), &sync);
         sync.exact().never_says("full copy");
     }
+    // A late CREATE TABLE is the next run's to clear.
+    sync.applies(0);
     assert_no_staging(&pair);
 }
 
@@ -59,7 +66,7 @@ fn nor_by_version_column() {
 
 #[test]
 fn nor_on_a_versioned_table() {
-    at_each_phase("--versioned", &[("FINAL WHERE", 2), PHASES[4]], killed);
+    at_each_phase("--versioned", &[("NOT IN (SELECT toString(tuple(", 0), ("`.`items` (`id`", 0)], killed);
 }
 
 #[test]

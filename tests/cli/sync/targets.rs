@@ -4,9 +4,9 @@ use clickferry_sandbox::{ClickHouse, Pair, Sandbox};
 
 use super::{BY_VERSION, EVERY_CHANGE, Syncer, fill_items};
 use crate::safety::cluster::{CLUSTER, sharded_orders};
-use crate::safety::orders::{TENANT, signal};
+use crate::safety::orders::TENANT;
 use crate::servers::OLDEST;
-use crate::support::{Cli, database, numbers, wait_until};
+use crate::support::{Cli, database, numbers};
 
 const COLUMNS: &str =
     "id Int64, org_id Int32, status String, amount Nullable(Int32), updated_at DateTime64(6, 'UTC')";
@@ -47,9 +47,10 @@ fn a_versioned_table_gets_versions_and_tombstones_and_no_delete() {
         pair.clickhouse("OPTIMIZE TABLE items FINAL");
         sync.exact().never_says("full copy");
         assert_eq!(mutations(&pair), before, "{engine}");
-        // An ATTACH would break off the table's merges.
+        // An ATTACH would break off the table's merges, and is only worth that where it makes several partitions arrive at once.
         pair.mysql("UPDATE items SET amount = 0 WHERE id = 2");
-        sync.cli.run(&format!("{} --dry-run", sync.line())).ok().never_says("ATTACH");
+        let script = sync.cli.run(&format!("{} --dry-run", sync.line()));
+        assert_eq!(script.ok().mentions("ATTACH"), engine.contains("PARTITION BY"), "{script}");
     }
 }
 
@@ -69,39 +70,6 @@ fn other_tables_have_their_rows_deleted_and_added() {
             .clickhouse("SELECT sum(total) FROM (SELECT sum(amount) AS total FROM items GROUP BY status)");
         assert_eq!(sums, pair.mysql_value("SELECT SUM(amount) FROM items"), "{engine}");
     }
-}
-
-#[test]
-fn a_delete_is_hastened_only_where_that_undoes_no_stop() {
-    let wakes = |pair: &Pair| {
-        pair.clickhouse("SYSTEM FLUSH LOGS");
-        pair.clickhouse(
-            "SELECT count() > 0 FROM system.query_log WHERE current_database = currentDatabase()
-             AND startsWith(query, 'SYSTEM START') AND type = 'QueryFinish'",
-        )
-    };
-    let ttl = "TTL toDate(updated_at) + INTERVAL 90 YEAR";
-    for (column, table_ttl) in [(String::new(), ttl), (format!(", note String {ttl}"), "")] {
-        let pair = items(&column, &format!("MergeTree PARTITION BY id % 20 ORDER BY id {table_ttl}"));
-        let sync = Syncer::new(&pair, "--table items", "").started();
-        pair.mysql("UPDATE items SET amount = 0 WHERE id = 2");
-        sync.applies(1);
-        assert_eq!(wakes(&pair), "0", "{column}{table_ttl}");
-    }
-
-    let pair = items("", "MergeTree ORDER BY id");
-    let sync = Syncer::new(&pair, "--table items", "").started();
-    pair.mysql("UPDATE items SET amount = 0 WHERE id = 2");
-    sync.cli.run(&format!("{} --dry-run", sync.line())).ok().says("SYSTEM START TTL MERGES");
-    pair.clickhouse("SYSTEM STOP MERGES items");
-    let mut run = sync.cli.spawn(&sync.line());
-    wait_until("the scheduler is woken", || wakes(&pair) == "1");
-    assert!(!run.has_ended());
-    signal(&run, libc::SIGINT);
-    run.wait().exits(130);
-    assert_eq!(pair.clickhouse("SELECT amount FROM items WHERE id = 2"), "2");
-    pair.clickhouse("SYSTEM START MERGES items");
-    sync.applies(1);
 }
 
 #[test]

@@ -56,7 +56,7 @@ impl Pair {
     }
 
     pub fn named(mysql: &Mysql, clickhouse: &ClickHouse, name: &str) -> Self {
-        let create = format!("CREATE DATABASE {}", quoted(name));
+        let create = format!("CREATE DATABASE IF NOT EXISTS {}", quoted(name));
         mysql.execute(&create);
         clickhouse.query(&create);
         Self(Arc::new(Database { name: name.into(), mysql: mysql.clone(), clickhouse: clickhouse.clone() }))

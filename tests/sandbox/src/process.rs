@@ -142,6 +142,12 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        // A server that has crashed shows to a test only as a connection that fails.
+        let ended = self.child().as_mut().and_then(|child| child.try_wait().ok()?);
+        if let Some(status) = ended {
+            self.forget();
+            eprintln!("a server had ended by itself ({status}):\n{}", self.log());
+        }
         self.kill();
         self.to_watchdog = None;
         let _ = self.watchdog.wait();

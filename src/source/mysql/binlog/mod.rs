@@ -16,7 +16,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use self::stamp::Stamp;
-use crate::problem::{Problem, server_code};
+use crate::problem::{Problem, ProblemKind, problem, server_code};
 use crate::retry;
 use crate::source::mysql::direct::Direct;
 use crate::source::mysql::reader::Reader;
@@ -24,11 +24,11 @@ use crate::source::mysql::replica::Replication;
 use crate::source::mysql::variables;
 
 const SYNTAX_ERROR: u32 = 1064;
-const GRANT: &str = "GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* to the MySQL user";
+pub const GRANT: &str = "GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.*";
 const OR_VERSIONS: &str = "or use --version-column";
 
 /// Why the binlog cannot tell the whole story.
-pub type Gap = String;
+pub type Reason = String;
 
 /// A place between two transactions.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,9 +71,9 @@ pub struct Binlog {
 }
 
 impl Binlog {
-    /// The inner error says why this server's binlog is of no use.
-    pub fn open(reader: &Reader, replication: Replication) -> Result<Result<Self, Problem>> {
-        let unusable = |cause: &str, fix: &str| Ok(Err(Problem::new(cause, format!("{fix}, {OR_VERSIONS}"))));
+    /// A [`Problem`] says why this server's binlog is of no use.
+    pub fn open(reader: &Reader, replication: Replication) -> Result<Self> {
+        let unusable = |cause: &str, fix: &str| Err(problem(cause, format!("{fix}, {OR_VERSIONS}")));
         let Some(direct) = reader.direct() else {
             return unusable(
                 "the binlog needs a direct connection to MySQL",
@@ -122,7 +122,9 @@ impl Binlog {
         };
         let status = match status {
             Err(error) if server_code(&error).is_some() => {
-                return unusable("the MySQL user lacks REPLICATION CLIENT, which the binlog needs", GRANT);
+                return Err(lacks_grant(
+                    "the MySQL user lacks REPLICATION CLIENT, which the binlog needs".into(),
+                ));
             }
             other => other?.concat(),
         };
@@ -146,7 +148,7 @@ impl Binlog {
             awaited: Arc::default(),
             commit_delay_micros: get("binlog_group_commit_sync_delay").parse().unwrap_or(0),
         };
-        Ok(Ok(binlog))
+        Ok(binlog)
     }
 
     /// Each file with its size, oldest first. The last size is where the log ends.
@@ -158,8 +160,14 @@ impl Binlog {
 
 /// Fails, with the fix, unless this server's binlog can be followed.
 pub fn check(reader: &Reader) -> Result<Binlog> {
-    let binlog = Binlog::open(reader, crate::source::mysql::replica::replication(reader)?)??;
+    let binlog = Binlog::open(reader, crate::source::mysql::replica::replication(reader)?)?;
     let scanned = binlog.scan(Vec::new())?;
-    scanned.end.map_err(|gap| Problem::new(gap, format!("{GRANT}, {OR_VERSIONS}")))?;
+    scanned.end.map_err(lacks_grant)?;
     Ok(binlog)
+}
+
+fn lacks_grant(cause: String) -> anyhow::Error {
+    Problem::new(cause, format!("{GRANT} to the MySQL user, {OR_VERSIONS}"))
+        .of_kind(ProblemKind::BinlogGrant)
+        .into()
 }

@@ -14,7 +14,7 @@ use super::statement::Statement;
 use super::table::Parent;
 use super::value::little_endian;
 use super::watch::{Seen, Watch};
-use super::{Binlog, Gap, Position};
+use super::{Binlog, Position, Reason};
 use crate::cancel::{self, Interrupted};
 use crate::problem::{is_lost, server_code};
 use crate::retry;
@@ -34,7 +34,7 @@ pub struct Scanned {
     /// One for each watch.
     pub seen: Vec<Seen>,
     /// How far the pass came, or why there was none.
-    pub end: Result<Position, Gap>,
+    pub end: Result<Position, Reason>,
 }
 
 /// A file's place in the list, and an offset in that file.
@@ -237,6 +237,7 @@ impl<'a> Pass<'a> {
         let Some(Mapped { database, table, layout }) = self.mapped.get(&event.table_id()) else { return };
         let kept_events = if self.binlog.ordered_commits { 1 } else { UNORDERED_COMMITS };
         let mut bytes: usize = self.scopes.iter().map(|(.., seen)| seen.bytes).sum();
+        let mut watching = Vec::new();
         for (_, watch, seen) in
             self.scopes.iter_mut().filter(|(from, _, seen)| *from <= self.at && seen.gap.is_none())
         {
@@ -247,37 +248,45 @@ impl<'a> Pass<'a> {
                 let visit = |before: &Image, after: &Image| found |= parent.cascades(before, after);
                 layout.as_ref().and_then(|layout| layout.rows(event, visit)).is_none() || found
             };
-            if event.columns_before_image().is_some() && parents.any(cascades) {
+            if event.columns_before_image().is_some()
+                && !(seen.cascades && seen.xa.is_touching)
+                && parents.any(cascades)
+            {
                 (seen.cascades, seen.xa.is_touching) = (true, true);
             }
-            if (&watch.database, &watch.table) != (database, table) {
-                continue;
+            if (&watch.database, &watch.table) == (database, table) {
+                (seen.has_rows, bytes) = (true, bytes - seen.bytes);
+                watching.push((&*watch, seen, None));
             }
-            seen.has_rows = true;
-            if let Some(column) = layout.as_ref().and_then(|layout| layout.misfit(&watch.columns)) {
-                seen.give_up(format!(
-                    "the binlog's rows of {table} do not have the catalog's column {}, as after DDL",
-                    column.name
-                ));
-                continue;
-            }
-            let (mut last, others) = (None, bytes.saturating_sub(seen.bytes));
-            let read = layout.as_ref().and_then(|layout| {
-                layout.rows(event, |before, after| {
-                    last = watch.note(seen, layout, before, after).or(last.take())
+        }
+        // All watches of a table have the same columns, so the rows are taken apart once.
+        let Some((first, ..)) = watching.first() else { return };
+        let failure = match layout.as_ref().map(|layout| (layout, layout.misfit(&first.columns))) {
+            Some((_, Some(column))) => Some(format!(
+                "the binlog's rows of {table} do not have the catalog's column {}, as after DDL",
+                column.name
+            )),
+            found => {
+                let read = found.and_then(|(layout, _)| {
+                    layout.rows(event, |before, after| {
+                        watching.iter_mut().for_each(|(watch, seen, last)| {
+                            *last = watch.note(seen, layout, before, after).or(last.take())
+                        })
+                    })
+                });
+                read.is_none().then(|| {
+                    format!("the binlog holds rows of {table} in a format that clickferry cannot read")
                 })
-            });
+            }
+        };
+        for (_, seen, last) in watching {
             seen.latest.extend(last);
             seen.latest.drain(..seen.latest.len().saturating_sub(kept_events));
-            if read.is_none() {
-                seen.give_up(format!(
-                    "the binlog holds rows of {table} in a format that clickferry cannot read"
-                ));
-            }
-            if others + seen.bytes > MOST_BYTES {
+            failure.iter().for_each(|failure| seen.give_up(failure));
+            if bytes + seen.bytes > MOST_BYTES {
                 seen.drop_keys("too many rows changed to keep their keys in memory");
             }
-            bytes = others + seen.bytes;
+            bytes += seen.bytes;
         }
     }
 }

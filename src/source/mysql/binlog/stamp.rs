@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{Binlog, Gap};
+use super::{Binlog, Reason};
 use crate::row::Row;
 use crate::source::mysql::catalog;
 
@@ -27,7 +27,7 @@ pub enum Unlogged {
     NoSign,
     /// Times are whole seconds, and cannot tell a change from one just before or after the last look.
     Maybe,
-    Surely(Gap),
+    Surely(Reason),
 }
 
 impl Stamp {

@@ -1,6 +1,6 @@
 //! What a logged statement may have done to a table's rows. In doubt, it has changed them.
 
-use super::Gap;
+use super::Reason;
 
 /// Statements that change no row.
 const HARMLESS: [&str; 8] =
@@ -33,7 +33,7 @@ pub enum Effect {
     Rebuilt,
     /// Rows that were logged before it may have been undone.
     RolledBack,
-    Unknown(Gap),
+    Unknown(Reason),
 }
 
 /// A step of an XA transaction, with that transaction's id.

@@ -48,6 +48,8 @@ pub enum Unfollowed {
     UnreadKey,
 }
 
+impl std::error::Error for Unfollowed {}
+
 impl fmt::Display for Unfollowed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -107,8 +109,8 @@ fn quoted_names(text: &str, end: char) -> (Vec<String>, String) {
 }
 
 impl Binlog {
-    /// The tables whose changes cascade into this one unlogged, or why it cannot be followed at all.
-    pub fn parents(&self, table: &SourceTable) -> Result<Result<Vec<Parent>, Unfollowed>> {
+    /// The tables whose changes cascade into this one unlogged. Fails with [`Unfollowed`] if it cannot be followed at all.
+    pub fn parents(&self, table: &SourceTable) -> Result<Vec<Parent>> {
         let mut parents: Vec<Parent> = Vec::new();
         let mut open = vec![(table.database.clone(), table.name.clone())];
         let mut is_ours = true;
@@ -117,14 +119,14 @@ impl Binlog {
             let definition =
                 match self.direct.batch(&[format!("SHOW CREATE TABLE {}", quote::table(&database, &name))]) {
                     Err(error) if server_code(&error).is_some() => {
-                        return Ok(Err(Unfollowed::Hidden { database, table: name }));
+                        return Err(Unfollowed::Hidden { database, table: name }.into());
                     }
                     other => other?.concat().first().map(|row| row.text(1)).unwrap_or_default(),
                 };
             let has_engine =
                 |engine: &&str| definition.to_uppercase().contains(&format!("\n) ENGINE={engine}"));
             if let Some(engine) = UNLOGGED_ENGINES.into_iter().find(has_engine).filter(|_| is_ours) {
-                return Ok(Err(Unfollowed::Engine(engine)));
+                return Err(Unfollowed::Engine(engine).into());
             }
             is_ours = false;
             let constraints =
@@ -139,7 +141,7 @@ impl Binlog {
                     _ if !on_delete && !on_update => continue,
                     [table] => (database.clone(), table.clone()),
                     [database, table] => (database.clone(), table.clone()),
-                    _ => return Ok(Err(Unfollowed::UnreadKey)),
+                    _ => return Err(Unfollowed::UnreadKey.into()),
                 };
                 let referenced = match on_update {
                     true => self.places(&database, &table, &quoted_names(&columns, ')').0)?,
@@ -152,7 +154,7 @@ impl Binlog {
                 }
             }
         }
-        Ok(Ok(parents))
+        Ok(parents)
     }
 
     /// Where the named columns stand in a table's rows. `None` if the catalog does not show them all.

@@ -1,11 +1,12 @@
 //! What one scope takes from the binlog: the keys of its rows, or the reason why that is not enough.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use super::image::{Field, Image, Layout};
 use super::statement::{Effect, Statement, Xa};
 use super::table::Parent;
-use super::{Gap, Position};
+use super::{Position, Reason};
 use crate::schema::mysql::table::SourceColumn;
 use crate::schema::mysql::types::{Kind, SourceType};
 use crate::source::mysql::changed::RowKey;
@@ -57,7 +58,7 @@ pub struct Watch {
     pub database: String,
     pub table: String,
     /// The catalog's columns, against which each logged row's shape is checked.
-    pub columns: Vec<SourceColumn>,
+    pub columns: Arc<[SourceColumn]>,
     pub key: Vec<Column>,
     /// The tenant column and the tenant's bytes, where an image can be compared with them.
     pub tenant: Option<(Column, Vec<u8>)>,
@@ -86,8 +87,6 @@ pub struct Seen {
     pub moves: u64,
     /// Those that can have taken one out.
     pub removals: u64,
-    /// Whether a row was updated or deleted while it was surely in the scope.
-    pub replaces: bool,
     /// Whether the table was written to, inside the scope or not.
     pub has_rows: bool,
     /// Whether it was built anew with the same rows.
@@ -98,8 +97,8 @@ pub struct Seen {
     pub has_rollback: bool,
     pub xa: XaTransactions,
     /// Why the keys were dropped, while the counting goes on.
-    pub overflow: Option<Gap>,
-    pub gap: Option<Gap>,
+    pub overflow: Option<Reason>,
+    pub gap: Option<Reason>,
     pub bytes: usize,
 }
 
@@ -133,11 +132,11 @@ impl XaTransactions {
 
 impl Seen {
     /// Keeps the first reason, and frees the keys.
-    pub fn give_up(&mut self, gap: impl Into<Gap>) {
+    pub fn give_up(&mut self, gap: impl Into<Reason>) {
         *self = Self { gap: self.gap.take().or_else(|| Some(gap.into())), ..Self::default() };
     }
 
-    pub fn drop_keys(&mut self, why: impl Into<Gap>) {
+    pub fn drop_keys(&mut self, why: impl Into<Reason>) {
         (self.keys, self.bytes) = (HashMap::new(), 0);
         self.overflow.get_or_insert(why.into());
     }
@@ -199,7 +198,6 @@ impl Watch {
         let was_in_scope = was == Some(true) && !self.filtered;
         seen.moves += u64::from(!stays);
         seen.removals += u64::from(!stays && was != Some(false));
-        seen.replaces |= was_in_scope;
         seen.xa.is_touching = true;
         if seen.overflow.is_some() {
             return None;
@@ -238,6 +236,6 @@ impl Watch {
     }
 }
 
-pub fn too_many(keys: usize) -> Gap {
+pub fn too_many(keys: usize) -> Reason {
     format!("over {} changed, so a reload is cheaper", crate::console::rows(keys as u64))
 }

@@ -33,6 +33,12 @@ pub fn of_clickhouse(report: &str) -> Option<(u32, &str)> {
     Some((code, message.split(" ((").next()?.split(" while executing").next()?))
 }
 
+/// MySQL's own code for an error, whether it came directly or through ClickHouse.
+pub fn mysql_code(error: &anyhow::Error) -> Option<u32> {
+    let rejected = error.downcast_ref::<Rejected>()?;
+    Some(of_clickhouse(&rejected.message).map_or(rejected.code, |(code, _)| code))
+}
+
 /// `refused` says who refused whom, such as "MySQL at db:3306 refused user `reader`".
 pub fn explain(refused: &str, code: u32, message: &str) -> Problem {
     let new_method = "ALTER USER ... IDENTIFIED WITH caching_sha2_password BY '...'";
