@@ -70,6 +70,10 @@ pub fn copy<'a>(name: &str, scope: &'a Scope, rows: u64, route: &'a str) -> Cont
 
 /// Runs the binary on the scope, with default flags apart from `arguments`.
 pub fn clickferry(scope: &Scope, arguments: &[&str]) -> Result<Sample> {
+    measure_command(scope.bench, command(scope, arguments))
+}
+
+pub fn command(scope: &Scope, arguments: &[&str]) -> Command {
     let servers = &scope.bench.servers;
     let mut command = Command::new(&scope.bench.clickferry);
     command
@@ -84,7 +88,7 @@ pub fn clickferry(scope: &Scope, arguments: &[&str]) -> Result<Sample> {
     if let Some(tenant) = scope.tenant {
         command.args(["--tenant", &tenant.to_string()]);
     }
-    measure_command(scope.bench, command)
+    command
 }
 
 /// quickhouse with its defaults and tuned, or nothing when peers are left out.

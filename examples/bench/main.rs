@@ -6,6 +6,7 @@ mod contenders;
 mod floor;
 mod lake;
 mod measure;
+mod refresh;
 mod report;
 mod rounds;
 mod scenarios;

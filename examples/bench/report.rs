@@ -11,6 +11,8 @@ pub enum Goal {
     PeakMib(&'static str, f64),
     /// Seconds.
     Within(&'static str, f64),
+    /// What was measured beside the times, its value, and the most that it may be.
+    Figure(&'static str, f64, f64),
 }
 
 pub struct Table {
@@ -122,6 +124,9 @@ impl Table {
             Goal::Within(name, limit) => {
                 let wall = self.median(name)?.wall;
                 (wall <= limit, format!("{name}, within {limit} s: {wall:.2} s"))
+            }
+            Goal::Figure(name, value, limit) => {
+                (value <= limit, format!("{name}, at most {limit}: {value:.2}"))
             }
             Goal::PeakMib(name, limit) => {
                 let peak = self.median(name)?.peak_mib?;

@@ -125,6 +125,30 @@ pub fn reports(bench: &Bench, versioned: bool) -> Result<Table> {
     .with_goals(goals))
 }
 
+pub fn wear(bench: &Bench) -> Result<Table> {
+    let orders = Orders::seed(bench);
+    let round = |line: &str| {
+        let output = orders.command(line).output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        Ok(())
+    };
+    orders.while_writing(|| (0..300).try_for_each(|_| round("sync --create")))?;
+    round("sync")?;
+    orders.pair.clickhouse("RENAME TABLE orders TO worn");
+    round("copy --create")?;
+    let sums = |table: &str| {
+        orders.pair.clickhouse(&format!("SELECT count(), sum(cityHash64(id, status, total)) FROM {table}"))
+    };
+    ensure!(sums("worn") == sums("orders"), "the rounds have left other rows than a copy");
+    let report = "SELECT status, count(), sum(total) FROM {table} GROUP BY status";
+    crate::refresh::against_fresh(
+        bench,
+        "300 rounds of `sync`",
+        [("live", "worn"), ("live", "orders")],
+        report,
+    )
+}
+
 /// From a commit in MySQL until a query in ClickHouse shows it.
 pub fn freshness(bench: &Bench) -> Result<Table> {
     const CHANGES: u64 = 15;

@@ -15,9 +15,10 @@ const STREAM_MEMORY: Goal = Goal::PeakMib(STREAM, 150.0);
 /// Those that read the contacts come first, while that table is in MySQL's cache.
 pub fn names() -> Vec<&'static str> {
     let on_contacts = ["contacts", "small_tenant", "latency", "tenfold", "checks", "sync"];
-    let of_sync = ["rounds", "rounds_versioned", "freshness", "sync_memory"];
+    let refreshes = ["refresh_small", "refresh_many", "refresh_large", "refresh_wear", "scaling"];
+    let of_sync = ["rounds", "rounds_wear", "rounds_versioned", "freshness", "sync_memory"];
     let others = LARGE.iter().chain([&TINY]).map(|shape| shape.name);
-    on_contacts.into_iter().chain(others).chain(of_sync).chain(["iceberg", "diff"]).collect()
+    on_contacts.into_iter().chain(refreshes).chain(others).chain(of_sync).chain(["iceberg", "diff"]).collect()
 }
 
 pub fn run(bench: &Bench, name: &str) -> Result<Table> {
@@ -28,6 +29,12 @@ pub fn run(bench: &Bench, name: &str) -> Result<Table> {
         "tenfold" => tenfold(bench),
         "checks" => checks(bench),
         "sync" => sync(bench),
+        "refresh_small" => crate::refresh::small_tenant(bench),
+        "refresh_many" => crate::refresh::many_tenants(bench),
+        "refresh_large" => crate::refresh::large_tenant(bench),
+        "refresh_wear" => crate::refresh::wear(bench),
+        "scaling" => crate::refresh::scaling(bench),
+        "rounds_wear" => crate::rounds::wear(bench),
         "rounds" => crate::rounds::reports(bench, false),
         "rounds_versioned" => crate::rounds::reports(bench, true),
         "freshness" => crate::rounds::freshness(bench),
