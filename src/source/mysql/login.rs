@@ -22,6 +22,10 @@ pub const UNKNOWN_METHOD: u32 = 2059;
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 
+/// Until a login has worked the password may be wrong, and more tries could lock the account.
+const FIRST_TRIES: usize = 2;
+const LATER_TRIES: usize = 4;
+
 pub struct Login {
     tls: Tls,
     encrypted: Opts,
@@ -55,11 +59,13 @@ impl Login {
 
     pub fn open(&self) -> Result<Conn> {
         let opened = match (self.is_encrypted.get(), self.tls) {
-            (Some(&is_encrypted), _) => self.open_with(is_encrypted),
-            (None, Tls::Disabled) => self.open_with(false),
+            (Some(&is_encrypted), _) => with_tries(LATER_TRIES, || self.open_with(is_encrypted)),
+            (None, Tls::Disabled) => with_tries(FIRST_TRIES, || self.open_with(false)),
             (None, Tls::OnDemand) => self.encrypted_on_demand(),
-            (None, Tls::Preferred) => self.encrypted_if_offered(),
-            (None, Tls::Required | Tls::VerifyCa | Tls::VerifyIdentity) => self.open_with(true),
+            (None, Tls::Preferred) => with_tries(FIRST_TRIES, || self.encrypted_if_offered()),
+            (None, Tls::Required | Tls::VerifyCa | Tls::VerifyIdentity) => {
+                with_tries(FIRST_TRIES, || self.open_with(true))
+            }
         };
         opened.map_err(classify_login)
     }
@@ -75,9 +81,11 @@ impl Login {
             Err(Error::MySqlError(refusal))
                 if [PASSWORD_REFUSED, TLS_REQUIRED].contains(&refusal.code.into()) =>
             {
-                let keep_refusal =
-                    |error| if tls_failure(&error).is_some() { Error::MySqlError(refusal) } else { error };
-                self.open_with(true).map_err(keep_refusal)
+                // Either way, that makes two tries.
+                match self.open_with(true) {
+                    Err(error) if tls_failure(&error).is_some() => self.open_with(false),
+                    second => second,
+                }
             }
             other => other,
         }
@@ -95,6 +103,17 @@ impl Login {
             "the connection to MySQL is not encrypted, since its TLS does not work with ours, which needs version 1.2 ({why})"
         ));
         Ok(conn)
+    }
+}
+
+/// The driver drops a zero at the end of the server's challenge. Under MariaDB's ed25519 that byte is
+/// random, so one login in 256 is refused although its password is right.
+fn with_tries(tries: usize, open: impl Fn() -> mysql::Result<Conn>) -> mysql::Result<Conn> {
+    match open() {
+        Err(Error::MySqlError(refusal)) if u32::from(refusal.code) == PASSWORD_REFUSED && tries > 1 => {
+            with_tries(tries - 1, open)
+        }
+        other => other,
     }
 }
 

@@ -4,6 +4,7 @@ use clickferry_sandbox::{Mysql, READER_PASSWORD};
 use mysql::prelude::Queryable;
 
 use super::{copies, orders_on};
+use crate::safety::gate::{Gate, Moment};
 use crate::safety::orders::{COPY_TENANT, Orders, TENANT};
 use crate::support::{CLOSED_PORT, Cli, MYSQL_URL, Outcome, ROUTES};
 
@@ -121,4 +122,18 @@ fn mariadb_s_ed25519_logs_in() {
         "INSTALL SONAME 'auth_ed25519'; ALTER USER reader IDENTIFIED VIA ed25519 USING PASSWORD('{READER_PASSWORD}')"
     ));
     copies(&orders, &Cli::new(&orders));
+
+    // The driver spoils one such login in 256, so a refused one is tried once more.
+    let set = |password: &str| {
+        mysql.execute(&format!("ALTER USER reader IDENTIFIED VIA ed25519 USING PASSWORD('{password}')"))
+    };
+    let gate = Gate::start(mysql.port());
+    let cli =
+        Cli::new(&orders).env(MYSQL_URL, format!("{}?ssl-mode=DISABLED", orders.mysql_url_at(gate.port())));
+    set("another");
+    gate.stop_later(Moment::Before, "reader\0", 1);
+    let run = gate.caught(cli.spawn("verify --table orders --tenant 1"));
+    set(READER_PASSWORD);
+    gate.release();
+    run.wait().ok();
 }
