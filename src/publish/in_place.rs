@@ -6,7 +6,7 @@ use crate::plan::work_tables::{alter, attach_all};
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::TableName;
 use crate::schema::wrapped;
-use crate::target::mutations::{MUTATION_MARK, PROBE};
+use crate::target::mutations::PROBE;
 
 pub const GRANTS: [&str; 3] = ["SELECT", "INSERT", "ALTER DELETE"];
 pub const MEANWHILE: &str = "readers can see old and new rows together meanwhile";
@@ -54,9 +54,7 @@ pub fn tidy(attempt: &Attempt) -> Option<Task> {
     let Attempt { publication, state, .. } = attempt;
     let apply =
         state.affected.iter().map(|id| format!("APPLY DELETED MASK IN PARTITION ID {}", quote::text(id)));
-    // This deletes nothing, and marks the mutation as ours.
-    let mark = format!("DELETE WHERE ignore('{}')", publication.prefix.label(MUTATION_MARK));
-    let rewrite = alter(&publication.target.name, apply.chain([mark]).collect())?;
+    let rewrite = alter(&publication.target.name, apply.collect())?;
     (state.masks_would_pile_up()).then(|| {
         task(
             "Have the server rewrite the parts without their masked rows, in the background.",

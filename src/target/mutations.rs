@@ -19,6 +19,8 @@ use crate::schema::clickhouse::table::TableName;
 
 /// Marks our mutations in `system.mutations`.
 pub const MUTATION_MARK: &str = "clickferry";
+/// A rewrite without masked rows can carry no mark. It changes nothing for readers, so any counts as ours.
+const IS_OURS: &str = "match(command, 'clickferry|^[(]?APPLY DELETED MASK')";
 /// The condition of a mutation that is to change no row, and what finds it in `system.mutations`.
 pub const PROBE: &str = "ignore('probe')";
 const IS_PROBE: &str = "position(command, 'ignore(\\'probe\\')') > 0";
@@ -144,7 +146,7 @@ pub fn await_delete(clickhouse: &Connection, prefix: &WorkTablePrefix, table: &T
 
 /// The mutations that could hold ours up for long, as a condition on `system.mutations`.
 pub fn foreign_or_failing() -> String {
-    format!("position(command, '{MUTATION_MARK}') = 0 OR {FAILURE} != ''")
+    format!("NOT {IS_OURS} OR {FAILURE} != ''")
 }
 
 /// A clone would drop someone else's unfinished mutation, and a mask would queue behind it.
@@ -200,7 +202,7 @@ fn await_while_moving(
 
 /// Waits for the mutations that any run of ours has queued.
 pub fn await_own_mutations(clickhouse: &Connection, table: &TableName) -> Result<()> {
-    let ours = format!("position(command, '{MUTATION_MARK}') > 0 AND NOT {IS_PROBE}");
+    let ours = format!("{IS_OURS} AND NOT {IS_PROBE}");
     await_while_moving(clickhouse, table, &ours, u64::MAX)
 }
 

@@ -93,6 +93,23 @@ fn masked_rows_do_not_pile_up() {
 }
 
 #[test]
+fn their_unfinished_rewrite_is_waited_for_and_refuses_nothing() {
+    let orders = Orders::for_step(database(), Step::Swap);
+    orders.clickhouse("DELETE FROM orders WHERE org_id = 2");
+    let (gate, cli) = orders.gated("server");
+    orders.refreshes(TENANT, || {
+        orders.clickhouse("SYSTEM STOP MERGES orders");
+        orders.clickhouse("ALTER TABLE orders APPLY DELETED MASK IN PARTITION ID '202401'");
+        gate.stop(Moment::After, LOAD);
+        let run = gate.caught(cli.spawn(COPY_TENANT));
+        gate.release();
+        wait_until("it has waited", || gate.count("parts_to_do") > 3);
+        orders.clickhouse("SYSTEM START MERGES orders");
+        run.wait().ok().never_says("in place");
+    });
+}
+
+#[test]
 fn a_write_since_the_clone_makes_it_publish_in_place_and_say_so() {
     for write in [
         "INSERT INTO orders VALUES (5000, 9, 1, '2024-01-01')",
