@@ -319,7 +319,7 @@ fn no_fault_loses_doubles_or_mixes_rows() {
         *tally.entry(fault).or_default().entry(state).or_default() += 1;
     }
     println!("{count} faults in {:.0?}; all {inserts} inserts of another writer survived", started.elapsed());
-    let split: usize = rigs.iter().map(|rig| rig.gate.count("_range1try0` (`id`")).sum();
+    let split: usize = rigs.iter().map(|rig| rig.gate.count("_range1try0`\n  (`id`")).sum();
     println!("{split} runs reached a second key range");
     for (fault, states) in tally {
         println!("{fault:?}: before the rerun, the scope was {states:?}");
