@@ -11,7 +11,7 @@ use crate::schema::clickhouse::table::{
 };
 use crate::schema::clickhouse::types::{Base, TargetType};
 use crate::schema::clickhouse::{quote, syntax};
-use crate::schema::mysql::table::{SourceColumn, SourceTable};
+use crate::schema::mysql::table::{SourceColumn, SourceTable, System};
 use crate::schema::mysql::types::Kind;
 
 /// What a column's values need beyond the usual type for it.
@@ -93,9 +93,13 @@ pub fn needs_probe(column: &SourceColumn, options: &TableOptions) -> bool {
     !chosen && (column.kind.is_calendar() || (column.kind.kind == Kind::Vector && column.nullable))
 }
 
+/// The one way past a column of an Iceberg table, which takes no `from`.
+pub const ONLY_IGNORE: &str = "add it to `ignore` in the config";
+
 /// `days` are the first and last that the server knows, as `YYYYMMDD`.
 pub fn column(
     source: &SourceColumn,
+    system: System,
     options: &TableOptions,
     probed: &Probed,
     days: (u32, u32),
@@ -109,12 +113,15 @@ pub fn column(
     let arriving = SourceColumn { nullable: source.nullable && !substituted, ..source.clone() };
     let chosen = options.and_then(|options| options.created_type.as_deref()).map(TargetType::parse);
     let kind = chosen.or_else(|| created_type(&arriving, needs)).ok_or_else(|| {
+        let cast = toml::Value::from(format!("CAST({} AS CHAR)", source.sql));
         Problem::new(
             format!("column {} has the type {}, which clickferry does not know", source.name, source.kind),
-            format!(
-                "add it to `ignore`, or set from = \"CAST({} AS CHAR)\" for it in the config",
-                source.name
-            ),
+            match system {
+                System::Mysql => {
+                    format!("add it to `ignore`, or set from = {cast} for the column in the config")
+                }
+                System::Iceberg => ONLY_IGNORE.into(),
+            },
         )
     })?;
     Ok(TargetColumn {

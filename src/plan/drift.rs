@@ -80,7 +80,7 @@ pub fn find(plan: &TablePlan) -> Vec<Drift> {
     for source in &plan.left_behind {
         let message = format!("only in MySQL ({})", source.kind);
         found.push(Drift {
-            fix: create::column(source, options, &Probed::new(), plan.days)
+            fix: create::column(source, plan.source().system, options, &Probed::new(), plan.days)
                 .ok()
                 .map(|column| add(table, &column)),
             ..Drift::new(plan, Some(&source.name), DriftKind::OnlyInMysql, message)

@@ -19,7 +19,8 @@ pub fn explain(plan: &TablePlan, column: &ColumnPlan, printed: Option<&[u8]>, ke
         Problem::new(format!("{}.{}: {value}{key} {why}", plan.source().name, target.name), hint)
     };
     if let Some(bytes) = printed.and_then(|printed| wire::unexported(source, printed)) {
-        let hint = format!("copy its bytes with from = \"CAST({} AS BINARY)\" in the config", source.sql);
+        let cast = toml::Value::from(format!("CAST({} AS BINARY)", source.sql));
+        let hint = format!("copy its bytes with from = {cast} in the config");
         return match source.kind.kind {
             Kind::Geometry => refuse("a geometry", "has a text longer than max_allowed_packet", hint),
             _ => refuse(

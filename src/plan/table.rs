@@ -11,7 +11,7 @@ use crate::schema::clickhouse::table::{
 };
 use crate::schema::mysql::quote;
 use crate::schema::mysql::select::Condition;
-use crate::schema::mysql::table::{SourceColumn, SourceTable, same_name};
+use crate::schema::mysql::table::{SourceColumn, SourceTable, System, same_name};
 
 pub const TENANT_COLUMNS: [&str; 2] = ["org_id", "tenant_id"];
 
@@ -203,7 +203,7 @@ impl TablePlan {
         let new = inspected
             .to_create(allowed)
             .into_iter()
-            .map(|column| create::column(column, options, probed, days));
+            .map(|column| create::column(column, inspected.source.system, options, probed, days));
         let new: Vec<TargetColumn> = new.collect::<Result<_, _>>()?;
         let (target, added) = match &inspected.existing {
             Some(existing) if !allowed.recreate => {
@@ -301,12 +301,13 @@ impl TablePlan {
         if let Some((source, target)) = self.unruled.first() {
             let retype = create::widened(source, target, create::Needs::default());
             let retype = retype.map(|kind| crate::plan::refusal::retyping(self, target, &kind));
+            let other_way = match self.source().system {
+                System::Mysql => "convert it with `from` in the config, or add it to `ignore`",
+                System::Iceberg => create::ONLY_IGNORE,
+            };
             return Err(Problem::new(
                 format!("{table}.{}: no rule casts {} to {}", source.name, source.kind, target.kind),
-                format!(
-                    "{}convert it with `from` in the config, or add it to `ignore`",
-                    retype.unwrap_or_default()
-                ),
+                retype.unwrap_or_default() + other_way,
             ));
         }
         if self.columns.is_empty() {
