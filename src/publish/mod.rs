@@ -61,16 +61,23 @@ impl Way {
                 "recreate it without --tenant, or use --add-columns",
             );
         }
-        if recreated.is_some_and(|old| old.is_clustered() || target.is_clustered()) {
+        let alter_everywhere = |table: &TargetTable| {
+            let places = match &table.shards {
+                Some(shards) => format!("for {} on every shard, then for this table", shards.local.sql()),
+                None => "on one replica of every shard".into(),
+            };
+            format!("`clickferry diff` prints each ALTER; run it {places}")
+        };
+        if let Some(old) = recreated.filter(|old| old.is_clustered() || target.is_clustered()) {
             return refuse(
                 "lives on several servers, and --recreate swaps a table on one",
-                "change it with ALTER ... ON CLUSTER; `clickferry diff` prints each change",
+                &alter_everywhere(old),
             );
         }
         if target.shards.is_some() && !plan.added.is_empty() {
             return refuse(
                 "is Distributed, and --add-columns would not reach its shards",
-                "add the columns on every shard; `clickferry diff` prints each ALTER",
+                &alter_everywhere(target),
             );
         }
         if feeds_views && views == Some(Views::Skip) && target.is_clustered() {

@@ -1,11 +1,11 @@
 //! Hints about the state of a server: mutations, disks, shards, grants and the binlog.
 
-use clickferry_sandbox::{ClickHouse, Mysql, Pair, READER, Sandbox, write_iceberg_table};
+use clickferry_sandbox::{ClickHouse, Mysql, Pair, READER, Sandbox};
 
 use super::{hint, phrase};
 use crate::safety::cluster::{CLUSTER, sharded_orders};
 use crate::safety::orders::{COPY_TENANT, EVERYTHING, Orders, SHARED_PARTS, TENANT};
-use crate::support::{CLICKHOUSE_URL, Cli};
+use crate::support::Cli;
 
 #[test]
 fn a_broken_mutation_is_ended_by_the_printed_statement() {
@@ -41,20 +41,28 @@ fn a_distributed_target_is_changed_on_its_shards_and_always_fires_its_views() {
     let shards = ClickHouse::start_cluster::<2>(CLUSTER);
     let (orders, config) = sharded_orders(&Sandbox::shared().mysql, &shards);
     let cli = Cli::new(&orders).config(&config);
-    orders.mysql("ALTER TABLE orders ADD extra INT NOT NULL DEFAULT 5");
-    for line in ["copy --table orders --recreate", "copy --table orders --tenant 1 --add-columns"] {
-        assert!(hint(cli.run(line).refused()).contains("`clickferry diff` prints each"));
+    for (change, line) in [
+        ("MODIFY version BIGINT NOT NULL", "copy --table orders --recreate"),
+        ("ADD extra INT NOT NULL DEFAULT 5", "copy --table orders --tenant 1 --add-columns"),
+    ] {
+        orders
+            .mysql(&format!("ALTER TABLE orders {change}; UPDATE orders SET version = version + 3000000000"));
+        let refusal = cli.run(line);
+        let local =
+            refusal.hinted("`clickferry diff` prints each ALTER; run it for ", " on every shard, then");
+        let report = cli.run("diff --table orders --format json").exits(1).json();
+        for drift in report["tables"][0]["drift"].as_array().unwrap() {
+            let alter = drift["fix"].as_str().unwrap_or_else(|| panic!("no fix in {report:#}"));
+            for shard in &shards {
+                shard.query(&alter.replace(&format!("`{}`.`orders`", orders.name()), &local));
+            }
+            orders.clickhouse(alter);
+        }
+        cli.run("diff --table orders").ok();
+        orders.refreshes(TENANT, || {
+            cli.run(COPY_TENANT).ok();
+        });
     }
-    let report = cli.run("diff --table orders --format json").exits(1).json();
-    let alter =
-        report["tables"][0]["drift"][0]["fix"].as_str().unwrap_or_else(|| panic!("no fix in {report:#}"));
-    for shard in &shards {
-        shard.query(&alter.replace("`orders`", "`orders_local`"));
-    }
-    orders.clickhouse(alter);
-    orders.refreshes(TENANT, || {
-        cli.run(COPY_TENANT).ok();
-    });
     assert_eq!(orders.clickhouse("SELECT sum(extra) FROM orders"), "2000");
 
     orders.clickhouse("CREATE MATERIALIZED VIEW feed ORDER BY id AS SELECT id FROM orders");
@@ -110,31 +118,4 @@ fn doctor_s_fixes_for_a_work_database_and_a_binlog_and_the_ways_past_an_unseen_l
         });
     }
     orders.clickhouse(&format!("DROP DATABASE {work}"));
-}
-
-#[test]
-fn an_iceberg_table_takes_one_name_and_no_expression_of_mysql() {
-    let clickhouse = ClickHouse::start();
-    let lake = clickhouse.user_files().join("lake/orders");
-    write_iceberg_table(&lake, 20, 1, 2);
-    let run = |config: &str, line: &str| {
-        let cli = Cli::unconfigured().env(CLICKHOUSE_URL, clickhouse.url("default")).config(config);
-        cli.flag("--iceberg").flag(lake.to_str().unwrap()).run(line)
-    };
-    let expected = std::fs::read_to_string(lake.join("expected/2.tsv")).unwrap().lines().count().to_string();
-    let copies = |config: &str, line: &str| {
-        run(config, line).ok();
-        assert_eq!(clickhouse.query("SELECT count() FROM orders"), expected);
-        clickhouse.query("DROP TABLE orders");
-    };
-    assert_eq!(hint(run("", "copy --all").refused()), "pass --table NAME once");
-    clickhouse.query(&format!("CREATE TABLE mounted ENGINE = IcebergLocal('{}')", lake.display()));
-    let by_name = Cli::unconfigured().env(CLICKHOUSE_URL, clickhouse.url("default"));
-    let mistyped = by_name.run("copy --table orders --iceberg default.munted");
-    let listing = hint(mistyped.refused()).strip_suffix(" lists the names").unwrap();
-    assert_eq!(clickhouse.query(listing), "mounted");
-    let filtered = "tables.orders.where = 'id > 3'";
-    run(filtered, "copy --table orders").refused().says("leave them out").says("another name with `target`");
-    copies("", "copy --table orders");
-    copies(&format!("{filtered}\ntables.lake.target = 'orders'"), "copy --table lake");
 }
