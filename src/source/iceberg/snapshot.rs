@@ -141,7 +141,7 @@ impl Snapshot {
         if current.is_none() && !self.rows(&format!("SELECT 1 FROM {} LIMIT 1", name.sql()))?.is_empty() {
             return Err(problem(
                 format!("system.iceberg_history shows no snapshot of {name}"),
-                "give the table's S3 URL instead",
+                "GRANT SHOW TABLES ON *.* to the ClickHouse user, or give the table's folder or S3 URL instead",
             ));
         }
         Ok(Metadata {
