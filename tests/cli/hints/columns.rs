@@ -1,7 +1,10 @@
 //! Hints about a value that does not fit its column, and about columns that no rule casts.
 
+use clickferry_sandbox::{Mysql, Pair, Sandbox};
+
 use super::Step::{ClickHouse, Config, Flag, Read, Says, Setting, Statement};
-use super::{COPY, Case, follow_all};
+use super::{COPY, Case, follow_all, hint, phrase, rows_of};
+use crate::support::{Cli, ROUTES, database};
 
 const V: &str = "columns.v.";
 const TOO_BIG: [&str; 2] = ["id INT PRIMARY KEY, v INT NOT NULL", "(1, 300)"];
@@ -128,6 +131,16 @@ fn a_column_that_cannot_be_cast() {
             ],
             ..COPY
         },
+        // The name holds a quote of the config's own kind.
+        Case {
+            source: ["id INT PRIMARY KEY, `a\"b` TEXT CHARSET cp1250", "(1, x'81')"],
+            cause: "Unicode lacks",
+            ways: &[(
+                &[Setting("columns.'a\"b'.", "from ="), Read("(SELECT id, hex(`a\"b`) FROM t)")],
+                "1 81",
+            )],
+            ..COPY
+        },
         // The name needs its quotes in the expression.
         Case {
             source: ["id INT PRIMARY KEY, `key` TEXT CHARSET cp1250", "(1, x'81')"],
@@ -136,4 +149,48 @@ fn a_column_that_cannot_be_cast() {
             ..COPY
         },
     ]);
+}
+
+/// Through ClickHouse, a bare NULL has no type. Here it is a mask, which the hint must not take off.
+#[test]
+fn a_type_that_is_not_known() {
+    const MASK: &str = "columns.key.from = 'NULL'";
+    let pair = database();
+    pair.mysql("CREATE TABLE t (id INT PRIMARY KEY, `key` TEXT); INSERT INTO t VALUES (1, 'private')");
+    let copy =
+        |config: &str| Cli::one_tunnel(&pair).config(&format!("[tables.t]\n{config}")).run("copy --create");
+    let refusal = copy(MASK);
+    let hint = hint(refusal.refused().says("which clickferry does not know").says("add it to `ignore`"));
+    for (config, rows) in [
+        (format!("columns.key.{}", phrase(hint, "from =")), "1 NULL"),
+        (format!("{MASK}\nignore = ['key']"), "1"),
+    ] {
+        copy(&config).ok();
+        assert_eq!(rows_of(&pair, "t"), rows, "after\n{refusal}");
+        pair.clickhouse("DROP TABLE t");
+        pair.clickhouse("DROP TABLE _clickferry_ledger");
+    }
+}
+
+#[test]
+fn a_geometry_whose_text_is_too_long() {
+    let pair = Pair::new(&Mysql::start(), &Sandbox::shared().clickhouse);
+    // 48 KB as bytes, and over 100 KB as text.
+    let points: Vec<String> = (1..=3000).map(|n| format!("{n}.123456789012 {n}.987654321098")).collect();
+    pair.mysql(&format!(
+        "CREATE TABLE t (id INT PRIMARY KEY, v GEOMETRY);
+         INSERT INTO t VALUES (1, ST_GeomFromText('LINESTRING({})'));
+         SET GLOBAL max_allowed_packet = 65536",
+        points.join(",")
+    ));
+    let bytes = pair.mysql_value("SELECT UPPER(SHA2(v, 256)) FROM t");
+    for route in ROUTES {
+        let copy = format!("copy --table t --create --route {route}");
+        let refusal = Cli::new(&pair).run(&copy);
+        let setting = phrase(hint(refusal.refused().says("longer than max_allowed_packet")), "from =");
+        Cli::new(&pair).config(&format!("tables.t.columns.v.{setting}")).run(&copy).ok();
+        assert_eq!(pair.clickhouse("SELECT hex(SHA256(v)) FROM t"), bytes, "{route} route");
+        pair.clickhouse("DROP TABLE t");
+        pair.clickhouse("DROP TABLE _clickferry_ledger");
+    }
 }

@@ -1,11 +1,14 @@
 //! Each hint that names a flag, a key of the config or a statement is followed, and must do what it says.
 
+mod access;
+mod binlog;
 mod columns;
 mod engines;
+mod iceberg;
 mod servers;
 mod tables;
 
-use clickferry_sandbox::Pair;
+use clickferry_sandbox::{ClickHouse, Pair};
 
 use crate::support::{Cli, Outcome, assert_no_staging, database};
 
@@ -92,6 +95,41 @@ fn in_clickhouse(pair: &Pair, statements: &str) {
     for statement in statements.split(';') {
         pair.clickhouse(statement);
     }
+}
+
+/// Defines the user `loader` anew. The sandbox's ClickHouse keeps users, grants and policies in XML only.
+fn define_loader(clickhouse: &ClickHouse, elements: &str) {
+    let folder = clickhouse.user_files().join("users.d");
+    let user = format!("<loader><password/><profile>default</profile>{elements}</loader>");
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::write(folder.join("loader.xml"), format!("<clickhouse><users>{user}</users></clickhouse>"))
+        .unwrap();
+    clickhouse.restart();
+}
+
+/// Gives `loader` what it takes to publish in the database `default`, and these grants.
+fn grant_loader(clickhouse: &ClickHouse, grants: &[&str]) {
+    const PUBLISHING: [&str; 5] = [
+        "ALL ON default.*",
+        "TABLE ENGINE ON MergeTree",
+        "SELECT ON system.processes",
+        "SELECT ON system.mutations",
+        "SELECT ON system.disks",
+    ];
+    let grants: String =
+        PUBLISHING.iter().chain(grants).map(|grant| format!("<query>GRANT {grant}</query>")).collect();
+    define_loader(clickhouse, &format!("<grants>{grants}</grants>"));
+}
+
+/// The fixes that `doctor` prints for one of its checks.
+#[track_caller]
+fn fixes(cli: &Cli, flags: &str, name: &str) -> Vec<String> {
+    let report = cli.run(&format!("doctor --format json {flags}")).json();
+    let named = report["checks"].as_array().unwrap().iter().filter(|check| check["check"] == name);
+    let named: Vec<_> = named.collect();
+    assert!(!named.is_empty(), "no check {name:?} in {report:#}");
+    let all = named.iter().flat_map(|check| check["fixes"].as_array().unwrap());
+    all.map(|fix| fix.as_str().unwrap().into()).collect()
 }
 
 /// The rows that are left once the table has merged.

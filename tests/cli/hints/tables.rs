@@ -1,8 +1,9 @@
 //! Hints about which tables, tenants and columns a command takes.
 
 use super::Step::{ClickHouse, Config, Flag, Line, Mysql, Read, Says};
-use super::{COPY, Case, follow_all, hint, rows_of};
-use crate::support::{Cli, database};
+use super::{COPY, Case, follow_all, hint, phrase, rows_of};
+use crate::safety::orders::{COPY_TENANT, Orders, TENANT as TENANT_ROWS};
+use crate::support::{CLICKHOUSE_URL, Cli, database};
 
 const TENANT: Case = Case { line: "copy --table t --create --tenant 1", ..COPY };
 const SOURCE: [&str; 2] = ["id INT PRIMARY KEY, org_id INT", "(1, 1), (2, NULL)"];
@@ -129,4 +130,40 @@ fn the_statement_that_diff_prints_for_a_missing_table() {
     cli.run("diff --table t").ok();
     cli.run("copy --table t").ok();
     assert_eq!(rows_of(&pair, "t"), "1 1962-01-24");
+}
+
+#[test]
+fn a_tenant_column_that_changes_on_its_way() {
+    let orders = Orders::new();
+    let altering = Cli::new(&orders).config("tables.orders.columns.org_id.from = 'org_id + (RAND() < 0.5)'");
+    orders.keeps(|| {
+        let refusal = altering.run(&format!("{COPY_TENANT} --allow-shrink"));
+        refusal.refused().says("would not belong to the tenant");
+        assert!(hint(&refusal).contains("an expression that alters it"), "{refusal}");
+    });
+    orders.refreshes(TENANT_ROWS, || {
+        Cli::new(&orders).config("tables.orders.columns.org_id.from = 'org_id + 0'").run(COPY_TENANT).ok();
+    });
+}
+
+#[test]
+fn a_namesake_in_another_database_is_reached_by_the_url() {
+    let (pair, elsewhere) = (database(), database());
+    pair.mysql("CREATE TABLE astray (id INT PRIMARY KEY); INSERT INTO astray VALUES (1)");
+    elsewhere.clickhouse("CREATE TABLE astray ORDER BY id AS SELECT toInt32(7) AS id");
+    let refusal = Cli::new(&pair).run("copy --table astray");
+    assert!(hint(refusal.refused().says(elsewhere.name())).contains("that database in the ClickHouse URL"));
+    Cli::new(&pair).env(CLICKHOUSE_URL, elsewhere.clickhouse_url()).run("copy --table astray --replace").ok();
+    assert_eq!([rows_of(&elsewhere, "astray"), pair.clickhouse("EXISTS astray")], ["1", "0"]);
+}
+
+#[test]
+fn a_tenant_that_starts_with_a_dash() {
+    let pair = database();
+    pair.mysql("CREATE TABLE t (id INT PRIMARY KEY, org_id TEXT); INSERT INTO t VALUES (1, '-x'), (2, 'x')");
+    let cli = Cli::new(&pair);
+    let refusal = cli.run("copy --table t --create --tenant -x");
+    let flag = phrase(hint(refusal.refused()), "--tenant=").replace("VALUE", "-x");
+    cli.run(&format!("copy --table t --create {flag}")).ok();
+    assert_eq!(rows_of(&pair, "t"), "1 -x");
 }
