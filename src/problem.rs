@@ -17,6 +17,10 @@ pub enum ProblemKind {
     Value,
     /// Something else is wrong with certain rows, so that other tenants' rows may be fine.
     Rows,
+    /// The loaded rows do not have the source's count, or its checksum.
+    Unequal,
+    /// What was read cannot be shown to be one moment of the source. Another read may be.
+    Moved,
     /// After publishing, the target does not hold what it should.
     Miscount,
     /// The target was altered just as it was swapped.
@@ -53,6 +57,11 @@ impl std::error::Error for Problem {}
 
 pub fn problem(cause: impl Into<String>, hint: impl Into<String>) -> anyhow::Error {
     Problem::new(cause, hint).into()
+}
+
+/// See [`ProblemKind::Moved`].
+pub fn moved(cause: impl Into<String>) -> anyhow::Error {
+    Problem::new(cause, "run the same command again").of_kind(ProblemKind::Moved).into()
 }
 
 /// A connection that dropped or fell silent. The statement may or may not have run.

@@ -1,11 +1,11 @@
-//! Trying again after a lost connection.
+//! Trying again after a lost connection, or after a read that was not of one moment.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use backon::{BlockingRetryable, ExponentialBuilder};
 
-use crate::problem::is_lost;
+use crate::problem::{ProblemKind, is_lost, kind_of};
 use crate::{cancel, console};
 
 /// Repeats `work`, which must be safe to repeat, for about 13 seconds of pauses.
@@ -21,4 +21,17 @@ pub fn when_lost<T>(work: impl FnMut() -> Result<T>) -> Result<T> {
         })
         .notify(|error, pause| console::note(&format!("{error:#}; trying again in {pause:.1?}")))
         .call()
+}
+
+/// Repeats a read that was not of one moment. `work` gets the number of the try, from 0.
+pub fn when_moved<T>(tries: usize, mut work: impl FnMut(usize) -> Result<T>) -> Result<T> {
+    for attempt in 0..tries - 1 {
+        match work(attempt) {
+            Err(error) if kind_of(&error) == Some(ProblemKind::Moved) => {
+                console::note(&format!("{error:#}; reading again"))
+            }
+            other => return other,
+        }
+    }
+    work(tries - 1)
 }

@@ -17,7 +17,7 @@ pub const PEER: &str = "quickhouse";
 pub const TABLE_SCAN: &str = "one table scan";
 
 /// A contender that loads an empty target, which must then hold `rows`.
-fn loader<'a>(
+pub fn loader<'a>(
     name: &str,
     scope: &'a Scope,
     rows: u64,

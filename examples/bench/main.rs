@@ -2,6 +2,7 @@
 //!
 //! Prints Markdown on stdout and progress on stderr. Needs Linux, for the servers' CPU time.
 
+mod busy;
 mod contenders;
 mod floor;
 mod lake;

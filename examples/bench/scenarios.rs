@@ -14,7 +14,7 @@ const STREAM_MEMORY: Goal = Goal::PeakMib(STREAM, 150.0);
 
 /// Those that read the contacts come first, while that table is in MySQL's cache.
 pub fn names() -> Vec<&'static str> {
-    let on_contacts = ["contacts", "small_tenant", "latency", "tenfold", "checks", "sync"];
+    let on_contacts = ["contacts", "busy", "small_tenant", "latency", "tenfold", "checks", "sync"];
     let refreshes = ["refresh_small", "refresh_many", "refresh_large", "refresh_wear", "scaling"];
     let of_sync = ["rounds", "rounds_wear", "rounds_versioned", "freshness", "sync_memory"];
     let others = LARGE.iter().chain([&TINY]).map(|shape| shape.name);
@@ -25,6 +25,7 @@ pub fn run(bench: &Bench, name: &str) -> Result<Table> {
     eprintln!("{name}");
     match name {
         "contacts" => contacts(bench),
+        "busy" => crate::busy::contacts(bench),
         "small_tenant" => small_tenant(bench),
         "tenfold" => tenfold(bench),
         "checks" => checks(bench),
@@ -53,7 +54,7 @@ pub fn run(bench: &Bench, name: &str) -> Result<Table> {
 }
 
 /// Reads the scope once, so that the first contender does not pay for a cold cache.
-fn warm(scope: &Scope) -> Result<u64> {
+pub fn warm(scope: &Scope) -> Result<u64> {
     crate::floor::read_and_discard(scope, &crate::floor::plan(scope)?)?;
     scope.source_rows()
 }

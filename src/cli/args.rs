@@ -209,9 +209,12 @@ pub struct CopyFlags {
     /// Publish only if the content checksums match too
     #[arg(long)]
     pub checksum: bool,
-    /// Read each table from one snapshot (stream route, one reader)
-    #[arg(long, conflicts_with = "resume")]
+    /// Read all tables at the same moment (stream route, one reader)
+    #[arg(long, conflicts_with_all = ["resume", "no_snapshot"])]
     pub consistent: bool,
+    /// Read key ranges side by side, though they are then of different moments
+    #[arg(long)]
+    pub no_snapshot: bool,
     /// Reuse the finished key ranges of a copy that failed
     #[arg(long)]
     pub resume: bool,

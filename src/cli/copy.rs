@@ -62,6 +62,7 @@ pub fn job(global: &Global, config: &Config, flags: &CopyFlags) -> Result<CopyJo
         },
         checksum: flags.checksum,
         consistent: flags.consistent,
+        no_snapshot: flags.no_snapshot,
         resume: flags.resume,
     })
 }

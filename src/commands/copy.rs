@@ -4,23 +4,24 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::bookmarks::Bookmarks;
-use super::planning::{self, Plans};
+use super::planning::{self, Plans, Purpose};
 use super::run::{Run, statements};
 use crate::execute::failure::isolating;
 use crate::execute::load::Staged;
 use crate::execute::publishing::Published;
 use crate::execute::{Executed, Hooks, checks};
-use crate::parallel;
 use crate::plan::copy::{CopyPlan, Failed, Share};
 use crate::plan::hazards;
 use crate::plan::job::CopyJob;
+use crate::plan::moment::Moment;
 use crate::plan::program::Statement;
 use crate::plan::saved::{Mark, Saved};
 use crate::publish::Way;
 use crate::source::Source;
+use crate::source::mysql::witness::Witness;
 use crate::target::Target;
 use crate::target::ledger::{Entry, Outcome};
+use crate::{parallel, retry};
 
 /// Some shares of a table that have been copied.
 pub struct Copied {
@@ -28,7 +29,9 @@ pub struct Copied {
     /// Those of each share.
     pub rows: Vec<u64>,
     pub elapsed: Duration,
-    pub changing_by: Option<u64>,
+    pub moment: Option<Moment>,
+    /// The source's count, if it was taken at another moment and is not that of the rows.
+    pub counted_apart: Option<u64>,
     /// With `--checksum`: the columns that it could not cover.
     pub checksummed: Option<Vec<String>>,
     pub published: Option<Published>,
@@ -41,41 +44,40 @@ pub fn run(
     job: &CopyJob,
     report: impl Fn(&Result<Copied, Failed>) + Sync,
 ) -> Result<Vec<Result<Copied, Failed>>> {
-    let (bookmarks, started) = parallel::both(
-        || Bookmarks::take(source, job.selection.tables.as_deref()),
-        || Run::start("copy", source, target, job, job.split()),
-    );
-    let (run, plans, refused) = started?;
+    let witness = Witness::of(source, &job.selection, job.consistent);
+    let (run, plans, refused) = Run::start(Purpose::Copy, source, witness.as_ref(), target, job)?;
     let mut results: Vec<_> = refused.into_iter().map(Err).inspect(&report).collect();
     run.executor
         .loader
         .progress
         .expect(plans.iter().map(|plan| plan.reading.estimated_rows.unwrap_or(0) as i64).sum());
-    results.extend(run.executor.each(&plans, |plan| {
-        let mark = |plan: &CopyPlan| bookmarks.as_ref().map_or(Ok(None), |bookmarks| bookmarks.mark(plan));
-        copy(&run, plan, &mark).into_iter().inspect(&report).collect()
-    }));
+    results.extend(run.executor.each(&plans, |plan| copy(&run, plan).into_iter().inspect(&report).collect()));
     Ok(results)
 }
 
-/// `mark` gives where a `sync` can go on from. It is called before any row is read.
-pub fn copy(
-    run: &Run,
-    plan: &CopyPlan,
-    mark: &dyn Fn(&CopyPlan) -> Result<Option<Mark>>,
-) -> Vec<Result<Copied, Failed>> {
+pub fn copy(run: &Run, plan: &CopyPlan) -> Vec<Result<Copied, Failed>> {
     let started = Instant::now();
-    let attempt = |plan: &CopyPlan| {
-        let command = Copying { run, plan, mark: mark(plan)?, started };
-        let Executed { staged, checksummed, published } = run.executor.run(&plan.program(), &command)?;
-        let (rows, changing_by) = (staged.staging.shares, staged.changing_by);
+    let once = |plan: CopyPlan| {
+        let Executed { staged, published } =
+            run.executor.run(&plan.program(), &Copying { run, plan: &plan, started })?;
+        let Staged { staging, moment, counted_apart, checksummed, .. } = staged;
         Ok(Copied {
-            plan: plan.clone(),
-            rows,
+            plan,
+            rows: staging.shares,
             elapsed: started.elapsed(),
-            changing_by,
+            moment,
+            counted_apart,
             checksummed,
             published,
+        })
+    };
+    let attempt = |plan: &CopyPlan| {
+        retry::when_moved(plan.job.tries_at_a_moment(), |attempt| match attempt {
+            0 => once(plan.clone()),
+            _ => {
+                run.executor.loader.progress.expect(plan.estimated_rows() as i64);
+                once(CopyPlan { attempt, ..plan.clone() }.in_one_read())
+            }
         })
     };
     // The views have the rows of a first load that a repair has finished. Those are only compared.
@@ -93,7 +95,6 @@ pub fn copy(
 struct Copying<'a> {
     run: &'a Run<'a>,
     plan: &'a CopyPlan,
-    mark: Option<Mark>,
     started: Instant,
 }
 
@@ -112,9 +113,8 @@ impl Hooks for Copying<'_> {
     }
 
     fn record(&self, Executed { staged, published, .. }: &Executed) -> Vec<Entry> {
-        // Resumed ranges are older than the mark.
-        let mut saved =
-            Saved { mark: self.mark.clone().filter(|_| !staged.is_resumed), ..Saved::new(self.plan) };
+        let (mark, moment) = (staged.bookmark.clone().map(Mark::Binlog), staged.moment.clone());
+        let mut saved = Saved { mark, moment, ..Saved::new(self.plan) };
         published.iter().for_each(|published| saved.target_uuid.clone_from(&published.uuid));
         self.entries(
             staged,
@@ -156,7 +156,9 @@ pub fn preview_all(
     target: &Target,
     job: &CopyJob,
 ) -> Result<Vec<Result<Preview, Failed>>> {
-    let Plans { plans, refused, .. } = planning::preview(source, target, job, job.split())?;
+    let witness = Witness::of(source, &job.selection, job.consistent);
+    let Plans { plans, refused, .. } =
+        planning::preview(source, witness.as_ref(), target, job, Purpose::Copy)?;
     let previews = parallel::map(&plans, job.jobs, |plan| preview(source, target, plan));
     Ok(refused.into_iter().map(|(_, failed)| Err(failed)).chain(previews.into_iter().flatten()).collect())
 }

@@ -1,6 +1,5 @@
 //! What each command does, once its flags are validated into a job.
 
-pub mod bookmarks;
 pub mod connect;
 pub mod copy;
 pub mod doctor;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::planning::{self, Plans, Surveyed};
+use super::planning::{self, Plans, Purpose, Surveyed};
 use crate::cancel::{self, Interrupted};
 use crate::execute::Executor;
 use crate::execute::failure::{Changes, cause_of};
@@ -19,8 +19,8 @@ use crate::plan::program::{Program, Statement};
 use crate::plan::saved::Saved;
 use crate::publish::{Attempt, Publication};
 use crate::source::Source;
-use crate::source::mysql::reading::Split;
 use crate::source::mysql::replica::Replication;
+use crate::source::mysql::witness::Witness;
 use crate::target::Target;
 use crate::target::history::History;
 use crate::target::ledger::{Entry, Outcome};
@@ -39,15 +39,15 @@ pub struct Run<'a> {
 impl<'a> Run<'a> {
     /// Locks the scopes, repairs what dead runs left, and plans. Also gives the refusals.
     pub fn start(
-        command: &'static str,
+        purpose: Purpose,
         source: &'a dyn Source,
+        witness: Option<&'a Witness>,
         target: &'a Target,
         job: &'a CopyJob,
-        split: Split,
     ) -> Result<(Self, Vec<CopyPlan>, Vec<Failed>)> {
         target.clickhouse.require(Need::Writing)?;
         let (mut held, changes) = (None, Changes::default());
-        let planned = planning::plan(source, target, job, split, |scopes| {
+        let planned = planning::plan(source, witness, target, job, purpose, |scopes| {
             let lock = Lock::scopes(target, scopes)?;
             let survey = || planning::survey(target, scopes);
             let (surveyed, recovered) = parallel::both(survey, || {
@@ -69,10 +69,12 @@ impl<'a> Run<'a> {
         let (lock, resumable) = held.expect("planning has prepared");
         let executor = Executor {
             loader: Loader::new(source, &target.clickhouse, job, resumable),
+            witness,
             target,
             lock,
             changes,
         };
+        let command = if purpose == Purpose::Sync { super::sync::record::COMMAND } else { "copy" };
         Ok((Self { executor, command, history, replication }, plans, refused))
     }
 

@@ -4,55 +4,26 @@ use std::fmt;
 
 use anyhow::Result;
 
-use super::checksum::ChecksumQuery;
 use super::failure::RefusedTenants;
 use super::load::{Staged, Stager};
 use super::origin;
 use crate::cancel::Interrupted;
 use crate::parallel;
 use crate::plan::copy::{CopyPlan, Share};
-use crate::plan::program::{Check, Program, Step};
+use crate::plan::program::Check;
 use crate::plan::{folding, hazards};
 use crate::problem::{Problem, ProblemKind, is_lost, kind_of, problem};
 use crate::schema::clickhouse::quote;
-use crate::schema::mysql::select::Select;
 use crate::source::Source;
-use crate::target::Target;
 use crate::target::connection::Connection;
 
 pub struct Checks<'a> {
-    source: &'a dyn Source,
-    clickhouse: &'a Connection,
-    plan: &'a CopyPlan,
-    checksum: Option<ChecksumQuery<'a>>,
+    pub source: &'a dyn Source,
+    pub clickhouse: &'a Connection,
+    pub plan: &'a CopyPlan,
 }
 
-impl<'a> Checks<'a> {
-    pub fn new(
-        source: &'a dyn Source,
-        target: &'a Target,
-        Program { plan, steps }: &'a Program,
-    ) -> Result<Self> {
-        let (clickhouse, sums) =
-            (&target.clickhouse, steps.iter().any(|step| matches!(step, Step::Check(Check::Checksum))));
-        let checksum = sums
-            .then(|| ChecksumQuery::new(source, clickhouse, &plan.table, &plan.scope.source))
-            .transpose()?;
-        Ok(Self { source, clickhouse, plan, checksum })
-    }
-
-    /// What to ask in the load's snapshot, if it has one.
-    pub fn in_snapshot(&self) -> Vec<Select> {
-        self.checksum
-            .iter()
-            .map(|query| query.source_sum(&self.plan.reading.hint, &self.plan.scope.source))
-            .collect()
-    }
-
-    pub fn uncovered(&self) -> Option<Vec<String>> {
-        self.checksum.as_ref().map(ChecksumQuery::uncovered)
-    }
-
+impl Checks<'_> {
     pub fn run(&self, check: Check, staged: &Staged) -> Result<()> {
         let (plan, loaded) = (self.plan, &staged.loaded);
         match check {
@@ -64,9 +35,6 @@ impl<'a> Checks<'a> {
                     let cause = format!("{} {}", check.refusal.cause, found.text(0));
                     Err(Problem { cause, ..check.refusal }.of_kind(ProblemKind::Rows).into())
                 })
-            }
-            Check::Checksum => {
-                self.checksum.iter().try_for_each(|query| query.require_match(plan, &staged.answers, loaded))
             }
             Check::Views => self.views_have(loaded),
             Check::Schemas => {

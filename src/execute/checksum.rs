@@ -8,14 +8,15 @@ use serde::Serialize;
 use crate::parallel;
 use crate::plan::cast::wire::Transport;
 use crate::plan::checksum::{BothDialects, Checksum};
-use crate::plan::copy::CopyPlan;
 use crate::plan::insert::Insert;
 use crate::plan::loading::Reading;
+use crate::plan::scope::Scope;
+use crate::plan::sync::keys::{Identity, listed};
 use crate::plan::table::TablePlan;
-use crate::problem::{Problem, ProblemKind};
 use crate::row::{Row, single};
 use crate::schema::mysql::select::{Condition, Select};
 use crate::source::Source;
+use crate::source::mysql::changed::RowKey;
 use crate::target::connection::Connection;
 
 const BUCKETS: i128 = 1024;
@@ -52,6 +53,8 @@ pub struct Difference {
     pub clickhouse_rows: usize,
     /// The columns that differ, where each side has the row once.
     pub columns: Vec<String>,
+    /// Whether the row has changed in MySQL since it was copied, where that is known.
+    pub changed_since_copy: Option<bool>,
 }
 
 impl std::fmt::Display for Difference {
@@ -84,48 +87,74 @@ struct Slice {
     within: String,
 }
 
+/// The values of [`Checksum::constants`].
+pub fn constants(clickhouse: &Connection, plan: &TablePlan) -> Result<Vec<Vec<u8>>> {
+    let expressions = Checksum::constants(plan);
+    if expressions.is_empty() {
+        return Ok(Vec::new());
+    }
+    let row = clickhouse.row(&format!("SELECT {}", expressions.join(", ")))?;
+    Ok((0..expressions.len()).map(|index| hex::decode(row.text(index))).collect::<Result<_, _>>()?)
+}
+
+/// The scope's rows that have none of these keys. A checksum must cover the key.
+pub fn without_keys(
+    clickhouse: &Connection,
+    plan: &TablePlan,
+    constants: &[Vec<u8>],
+    scope: &Scope,
+    (identity, keys): (&Identity, &[RowKey]),
+) -> Result<Scope> {
+    let (stored, loaded) = (Checksum::new(plan, constants), Checksum::in_load(plan, constants));
+    if keys.is_empty() {
+        return Ok(scope.clone());
+    }
+    // MySQL finds a number in a list at once, whatever the key's type.
+    let hashes = clickhouse.rows(&identity.select(&loaded.hash(loaded.key.clone()).clickhouse, keys))?;
+    let hashes: Vec<String> = hashes.iter().map(|row| row.text(0)).chain(["0".into()]).collect();
+    let hash = stored.hash(stored.key.clone());
+    let in_mysql = Condition::new(format!("{} NOT IN ({})", hash.mysql, hashes.join(",")), None);
+    let listed = format!("SELECT toUInt64(_listed) FROM ({})", listed(hashes.into_iter()));
+    Ok(Scope {
+        source: scope.source.and(&in_mysql),
+        target: format!("{} AND {} NOT IN ({listed})", scope.target, hash.clickhouse),
+        ..scope.clone()
+    })
+}
+
 impl<'a> ChecksumQuery<'a> {
     pub fn new(
         source: &'a dyn Source,
         clickhouse: &'a Connection,
         plan: &'a TablePlan,
         rows: &'a Condition,
-    ) -> Result<Self> {
-        let (expressions, mut constants) = (Checksum::constants(plan), Vec::new());
-        if !expressions.is_empty() {
-            let row = clickhouse.row(&format!("SELECT {}", expressions.join(", ")))?;
-            constants =
-                (0..expressions.len()).map(|index| hex::decode(row.text(index))).collect::<Result<_, _>>()?;
-        }
-        Ok(Self { source, clickhouse, plan, rows, checksum: Checksum::new(plan, &constants) })
+        constants: &[Vec<u8>],
+    ) -> Self {
+        Self { source, clickhouse, plan, rows, checksum: Checksum::new(plan, constants) }
     }
 
-    pub fn uncovered(&self) -> Vec<String> {
-        self.checksum
-            .uncovered
-            .iter()
-            .cloned()
-            .chain(self.plan.unruled.iter().map(|(_, target)| target.name.clone()))
-            .collect()
+    pub fn uncovered(&self) -> &[String] {
+        &self.checksum.uncovered
     }
 
-    pub fn source_sum(&self, hint: &str, rows: &Condition) -> Select {
-        Select::new(
-            ["COUNT(*)".into(), self.checksum.sum().mysql],
-            format!("FROM {}{hint}{}", self.plan.source().for_reading(), rows.mysql()),
-        )
-    }
-
-    /// The sums of MySQL and of `target`, which reads `table WHERE ...`.
-    pub fn compare(&self, reading: &Reading, target: &str, jobs: usize) -> Result<(Sum, Sum)> {
+    pub fn of_source(&self, reading: &Reading, jobs: usize) -> Result<Sum> {
         let range = |range: &Condition| {
-            let (rows, sum) = (self.rows.and(range), self.checksum.sum().clickhouse);
-            self.ask_source(&self.source_sum(&reading.hint, &rows), &rows, &format!("count(), {sum}"), "")
+            let (rows, sum) = (self.rows.and(range), self.checksum.sum());
+            let from = format!("FROM {}{}{}", self.plan.source().for_reading(), reading.hint, rows.mysql());
+            let select = Select::new(["COUNT(*)".into(), sum.mysql], from);
+            self.ask_source(&select, &rows, &format!("count(), {}", sum.clickhouse), "")
         };
-        let (source, target) = parallel::both(
-            || Sum::total(parallel::map(&reading.ranges, jobs, range)),
-            || self.target_sum(target),
-        );
+        Sum::total(parallel::map(&reading.ranges, jobs, range))
+    }
+
+    /// `target` reads `table WHERE ...`.
+    pub fn of_target(&self, target: &str) -> Result<Sum> {
+        let sum = self.checksum.sum().clickhouse;
+        Sum::read(&self.clickhouse.row(&format!("SELECT count(), {sum} FROM {target}"))?, 0)
+    }
+
+    pub fn compare(&self, reading: &Reading, target: &str, jobs: usize) -> Result<(Sum, Sum)> {
+        let (source, target) = parallel::both(|| self.of_source(reading, jobs), || self.of_target(target));
         Ok((source?, target?))
     }
 
@@ -135,7 +164,7 @@ impl<'a> ChecksumQuery<'a> {
         let insert = Insert::new(self.plan, Transport::Mounted, 0, self.source.place().dialect);
         // Naming takes a second step, since a column is called like one of the load's own values.
         let (values, names): (Vec<String>, Vec<String>) =
-            (Checksum::as_stored(self.plan).into_iter().enumerate())
+            (Checksum::stored_values(self.plan).into_iter().enumerate())
                 .map(|(at, (name, value))| {
                     (format!("{value} AS _clickferry_{at}"), format!("_clickferry_{at} AS {name}"))
                 })
@@ -146,37 +175,6 @@ impl<'a> ChecksumQuery<'a> {
             Ok(format!("SELECT {columns} FROM (SELECT {} FROM ({stored})) WHERE 1{rest}", names.join(", ")))
         });
         answer.map_err(|error| insert.refusal(self.plan, &format!("{error:#}")).map_or(error, Into::into))
-    }
-
-    fn target_sum(&self, target: &str) -> Result<Sum> {
-        Sum::read(
-            &self
-                .clickhouse
-                .row(&format!("SELECT count(), {} FROM {target}", self.checksum.sum().clickhouse))?,
-            0,
-        )
-    }
-
-    /// Fails unless the `loaded` rows are the source's. `answers` holds MySQL's sum if it was
-    /// taken in the load's snapshot.
-    pub fn require_match(&self, plan: &CopyPlan, answers: &[Vec<Row>], loaded: &str) -> Result<()> {
-        let staged = format!("{loaded} WHERE 1");
-        let (source, target) = match answers {
-            [] => self.compare(&plan.reading, &staged, plan.job.jobs)?,
-            _ => (Sum::total(answers.iter().cloned().map(Ok))?, self.target_sum(&staged)?),
-        };
-        if source == target {
-            return Ok(());
-        }
-        let first = self
-            .differences(&staged)?
-            .first()
-            .map(|difference| format!(" ({difference})"))
-            .unwrap_or_default();
-        Err(Problem::new(
-            format!("{}: the checksum of the loaded rows differs from MySQL's{first}", plan.title()),
-            "if the table is being written to, add --consistent, which takes both from one snapshot and needs the stream route",
-        ).of_kind(ProblemKind::Rows).into())
     }
 
     /// The first rows that differ. Only hashes and a few keys leave the servers.
@@ -330,6 +328,7 @@ impl<'a> ChecksumQuery<'a> {
                 mysql_rows: source.len(),
                 clickhouse_rows: target.len(),
                 columns,
+                changed_since_copy: None,
             })
         };
         Ok(rows.values().filter_map(difference).take(SHOWN).collect())

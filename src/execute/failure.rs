@@ -72,7 +72,7 @@ pub fn isolating<T>(
 
 fn is_about_rows(error: &anyhow::Error) -> bool {
     const VIOLATED_CONSTRAINT: u32 = 469;
-    matches!(kind_of(error), Some(ProblemKind::Rows | ProblemKind::Value))
+    matches!(kind_of(error), Some(ProblemKind::Rows | ProblemKind::Value | ProblemKind::Unequal))
         || server_code(error) == Some(VIOLATED_CONSTRAINT)
 }
 

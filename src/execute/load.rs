@@ -1,34 +1,40 @@
-//! Filling staging, range by range, and proving that it holds the source's rows.
+//! Filling staging, range by range.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::time::Instant;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 
 use super::failure::RefusedTenants;
-use super::live::{self, Sightings, Verdict};
 use super::progress::Progress;
 use super::recover::Leftover;
 use super::resume::{self, Resumed};
 use super::throttle::Throttle;
-use super::transfer::{Loaded, Transfer};
-use crate::console::{self, number, rows};
+use super::transfer::Transfer;
+use crate::console::{self, rows};
 use crate::parallel::{self, Budget};
 use crate::plan::job::CopyJob;
-use crate::plan::loading::{Count, Loading};
+use crate::plan::loading::Loading;
+use crate::plan::moment::Moment;
 use crate::plan::scope::Tenant;
 use crate::plan::sync::keys;
 use crate::plan::work_tables::drop_tables;
-use crate::problem::{Lost, Problem, ProblemKind, problem, server_code};
-use crate::row::{Row, single};
+use crate::problem::{Lost, Problem, ProblemKind, server_code};
+use crate::publish::removal;
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::TableName;
-use crate::schema::mysql::select::Select;
 use crate::source::Source;
-use crate::target::connection::{Connection, UNKNOWN_TABLE};
+use crate::source::mysql::binlog::Bookmark;
+use crate::source::mysql::direct::Direct;
+use crate::target::connection::{ACCESS_DENIED, Connection, UNKNOWN_TABLE};
+use crate::target::mutations;
 use crate::{cancel, retry};
+
+/// A load's source is looked at this often, and less often as the load goes on.
+const WATCHED_EVERY: Duration = Duration::from_secs(1);
 
 /// What all loads of a run share.
 pub struct Loader<'a> {
@@ -57,20 +63,21 @@ pub struct Staged {
     pub staging: Piece,
     /// The loaded rows on an engine that folds none, as a table expression.
     pub loaded: String,
-    /// By how many rows a source that is being written to differs from staging.
-    pub changing_by: Option<u64>,
-    /// The answers to the questions that were asked in the load's snapshot.
-    pub answers: Vec<Vec<Row>>,
-    /// Whether some ranges are from an earlier run.
-    pub is_resumed: bool,
+    /// The moment that they are of, where the source can change, and where a `sync` can go on from.
+    pub moment: Option<Moment>,
+    pub bookmark: Option<Bookmark>,
+    /// The source's count, if it was taken at another moment and is not staging's.
+    pub counted_apart: Option<u64>,
+    /// With `--checksum`: the columns that it could not cover.
+    pub checksummed: Option<Vec<String>>,
 }
 
 pub struct Stager<'a> {
     loader: &'a Loader<'a>,
-    plan: Loading,
+    pub plan: Loading,
     resumed: Vec<(usize, TableName)>,
     /// Every table that we may have made or taken over.
-    tables: Mutex<BTreeSet<TableName>>,
+    tables: Arc<Mutex<BTreeSet<TableName>>>,
     finished: Mutex<BTreeSet<TableName>>,
     tries: Vec<AtomicUsize>,
     first_failure: Mutex<Option<anyhow::Error>>,
@@ -98,22 +105,19 @@ impl<'a> Loader<'a> {
     }
 
     /// With `--resume`, it has an earlier run's ranges, and the pieces that this finished.
-    pub fn stager(&'a self, loading: &Loading) -> Result<Stager<'a>> {
-        let (mut plan, mut resumed) = (loading.clone(), Vec::new());
+    pub fn stager(&'a self, mut plan: Loading) -> Result<Stager<'a>> {
+        let mut resumed = Vec::new();
         if let Some(kept) = self.resumable.as_ref().filter(|_| plan.identity.is_some()) {
             match resume::find(&plan, kept) {
-                Some(Resumed { ranges, pieces, oldest }) => {
+                Ok(Resumed { ranges, pieces, oldest, since }) => {
                     let (done, all, age) = (pieces.len(), ranges.len(), humantime::format_duration(oldest));
                     console::log(&format!(
                         "{}: resuming with {done} of {all} ranges from an earlier run, up to {age} old",
                         plan.title
                     ));
-                    (plan.reading.ranges, resumed) = (ranges, pieces);
+                    (plan.reading.ranges, plan.since, resumed) = (ranges, since, pieces);
                 }
-                None => console::log(&format!(
-                    "{}: no finished ranges of this same plan to resume; copying afresh",
-                    plan.title
-                )),
+                Err(why) => console::log(&format!("{}: {why}; copying afresh", plan.title)),
             }
             let is_unused = |table: &&Leftover| {
                 plan.prefix.covers(&table.prefix) && !resumed.iter().any(|(_, piece)| *piece == table.name)
@@ -128,7 +132,7 @@ impl<'a> Loader<'a> {
             tries: plan.reading.ranges.iter().map(|_| AtomicUsize::new(0)).collect(),
             plan,
             resumed,
-            tables: Mutex::default(),
+            tables: Arc::default(),
             finished: Mutex::default(),
             first_failure: Mutex::default(),
             is_filled: AtomicBool::new(false),
@@ -137,68 +141,88 @@ impl<'a> Loader<'a> {
 }
 
 impl Stager<'_> {
-    /// `questions` are asked in the load's snapshot, if it has one.
-    pub fn fill(&self, questions: Vec<Select>) -> Result<Staged> {
-        let plan = &self.plan;
-        let (pieces, changing_by, answers) = match plan.count {
-            Count::InSnapshot => {
-                let count = Select::count(plan.table.source(), &plan.scope.source);
-                let (piece, mut answers) = self.load(0, &[vec![count], questions].concat())?;
-                let count = single(answers.remove(0))?.number(0)?;
-                if piece.rows != count {
-                    return Err(self.mismatch(piece.rows, count));
-                }
-                (vec![piece], None, answers)
-            }
-            _ => self.load_all().map(|(pieces, changing_by)| (pieces, changing_by, Vec::new()))?,
+    /// For a further load, whose tables are cleared with this one's.
+    pub fn further(&self, loading: Loading) -> Result<Self> {
+        Ok(Self { tables: self.tables.clone(), ..self.loader.stager(loading)? })
+    }
+
+    pub fn is_resumed(&self) -> bool {
+        !self.resumed.is_empty()
+    }
+
+    /// Loads every range but the resumed ones. `beside` runs once meanwhile, and `watch` now and then.
+    pub fn load_ranges<T: Send>(
+        &self,
+        source: &dyn Source,
+        beside: impl FnOnce() -> Result<T> + Send,
+        mut watch: impl FnMut() -> Result<()> + Send,
+    ) -> Result<(Vec<Piece>, T)> {
+        let (ranges, started) = (Vec::from_iter(0..self.plan.reading.ranges.len()), Instant::now());
+        let piece = |&range: &usize| match self.resumed.iter().find(|(done, _)| *done == range) {
+            Some((_, table)) => self.take_over(table),
+            None => self.load(source, range),
         };
-        let staging = self.link(&pieces)?;
+        // One reads while the other's rows are written.
+        let readers = if source.direct().is_some_and(Direct::is_snapshot) { 2 } else { usize::MAX };
+        let (loading, loaded) = mpsc::channel::<()>();
+        let (found, pieces) = parallel::both(
+            move || {
+                let found = self.noting(beside())?;
+                while loaded.recv_timeout(WATCHED_EVERY.max(started.elapsed() / 8))
+                    == Err(RecvTimeoutError::Timeout)
+                {
+                    self.noting(watch())?;
+                }
+                Ok::<_, anyhow::Error>(found)
+            },
+            move || {
+                let _loading = loading;
+                parallel::map(&ranges, self.loader.jobs.min(readers), |range| self.noting(piece(range)))
+            },
+        );
+        Ok((self.unless_failed(pieces)?, found?))
+    }
+
+    /// Loads every range, and does nothing else.
+    pub fn load_alone(&self, source: &dyn Source) -> Result<Vec<Piece>> {
+        Ok(self.load_ranges(source, || Ok(()), || Ok(()))?.0)
+    }
+
+    /// Links the pieces into staging.
+    pub fn stage(&self, pieces: &[Piece]) -> Result<Staged> {
+        let staging = self.link(self.plan.staging(), pieces)?;
         let names: Vec<&str> = pieces.iter().map(|piece| piece.table.table.as_str()).collect();
-        let loaded = match plan.staging_keeps_rows() {
+        let loaded = match self.plan.staging_keeps_rows() {
             true => staging.table.sql(),
             false => format!(
                 "merge({}, {})",
-                quote::text(&plan.prefix.database),
+                quote::text(&self.plan.prefix.database),
                 quote::text(&format!("^({})$", names.join("|")))
             ),
         };
         self.is_filled.store(true, Ordering::Relaxed);
-        Ok(Staged { staging, loaded, changing_by, answers, is_resumed: !self.resumed.is_empty() })
+        Ok(Staged { staging, loaded, ..Staged::default() })
     }
 
-    /// Loads every range but the resumed ones, while the source counts the scope.
-    fn load_all(&self) -> Result<(Vec<Piece>, Option<u64>)> {
-        let (plan, Loader { source, progress, jobs, .. }) = (&self.plan, self.loader);
-        let ranges: Vec<usize> = (0..plan.reading.ranges.len()).collect();
-        let piece = |&range: &usize| match self.resumed.iter().find(|(done, _)| *done == range) {
-            Some((_, table)) => self.take_over(table),
-            None => self.load(range, &[]).map(|(piece, _)| piece),
+    /// One piece with the rows of all, but for those that meet a condition. The pieces stay as they are.
+    pub fn without(&self, pieces: &[Piece], condition: &str) -> Result<Piece> {
+        let (plan, clickhouse) = (&self.plan, self.loader.clickhouse);
+        let all = self.link(plan.prefix.name("kept"), pieces)?;
+        let remove = |masks: bool| {
+            clickhouse.execute(&format!(
+                "ALTER TABLE {} {} WHERE {condition}",
+                all.table.sql(),
+                removal::verb(masks)
+            ))
         };
-        let estimate = plan.reading.estimated_rows.unwrap_or(0) as i64;
-        let count = || {
-            source
-                .count(plan.table.source(), &plan.scope.source)
-                .inspect(|&count| progress.expect(count as i64 - estimate))
-        };
-        let (count, pieces) = parallel::both(
-            || (plan.count == Count::Beside).then(|| self.noting(count())).transpose(),
-            || parallel::map(&ranges, *jobs, |range| self.noting(piece(range))),
-        );
-        let (pieces, count) = (self.unless_failed(pieces)?, count?);
-        let Some(count) = count.filter(|&count| pieces.iter().map(|piece| piece.rows).sum::<u64>() != count)
-        else {
-            return Ok((pieces, None));
-        };
-        let earlier = (ranges.len() == 1).then_some(count);
-        let settled = parallel::map(&ranges, *jobs, |&range| {
-            self.noting(self.settle(range, pieces[range].clone(), earlier))
-        });
-        let (pieces, moved): (Vec<Piece>, Vec<u64>) = self.unless_failed(settled)?.into_iter().unzip();
-        let (loaded, moved) = (pieces.iter().map(|piece| piece.rows).sum(), moved.iter().sum::<u64>());
-        if moved == 0 && loaded != count && ranges.len() > 1 {
-            live::check_coverage(*source, plan, loaded, count)?;
+        let masks = removal::can_mask(&plan.table.target, &clickhouse.server)
+            && removal::is_large(all.rows, plan.reading.estimated_bytes);
+        match remove(masks) {
+            Err(error) if masks && server_code(&error) == Some(ACCESS_DENIED) => remove(false)?,
+            other => other?,
         }
-        Ok((pieces, Some(moved.max(count.abs_diff(loaded)))))
+        mutations::await_edit(clickhouse, &all.table, all.partitions.len())?;
+        self.census(&all.table)
     }
 
     /// Keeps the first error, which is the cause of the later ones, and stops the other ranges.
@@ -209,7 +233,7 @@ impl Stager<'_> {
                 first.is_none() && first.replace(error).is_none()
             };
             if is_first {
-                self.transfer(&|| Ok(())).stop();
+                self.transfer(self.loader.source, &|| Ok(())).stop();
             }
             anyhow!("another range failed")
         })
@@ -219,8 +243,12 @@ impl Stager<'_> {
         self.first_failure.lock().unwrap().take().map_or_else(|| results.into_iter().collect(), Err)
     }
 
-    fn transfer<'t>(&'t self, wanted: &'t (dyn Fn() -> Result<()> + Sync)) -> Transfer<'t> {
-        Transfer { loader: self.loader, plan: &self.plan, wanted }
+    fn transfer<'t>(
+        &'t self,
+        source: &'t dyn Source,
+        wanted: &'t (dyn Fn() -> Result<()> + Sync),
+    ) -> Transfer<'t> {
+        Transfer { loader: self.loader, source, plan: &self.plan, wanted }
     }
 
     fn still_wanted(&self) -> Result<()> {
@@ -237,20 +265,18 @@ impl Stager<'_> {
     }
 
     /// Loads a range into a new piece, and again into another if the connection drops.
-    fn load(&self, range: usize, questions: &[Select]) -> Result<(Piece, Vec<Vec<Row>>)> {
-        let (piece, answers) = retry::when_lost(|| {
+    fn load(&self, source: &dyn Source, range: usize) -> Result<Piece> {
+        let piece = retry::when_lost(|| {
             self.loader.budget.spend(|| {
-                let mut loaded = Loaded::default();
-                let piece = self.try_load(range, questions, &mut loaded);
+                let mut shown = 0;
+                let piece = self.try_load(source, range, &mut shown);
                 self.loader
                     .progress
-                    .advance(piece.as_ref().map_or(0, |piece| piece.rows as i64) - loaded.shown as i64);
-                Ok((piece?, loaded.answers))
+                    .advance(piece.as_ref().map_or(0, |piece| piece.rows as i64) - shown as i64);
+                piece
             })
         })?;
-        let Some((table, rename)) = self.plan.mark_finished(&piece.table) else {
-            return Ok((piece, answers));
-        };
+        let Some((table, rename)) = self.plan.mark_finished(&piece.table) else { return Ok(piece) };
         self.tables.lock().unwrap().insert(table.clone());
         match self.loader.clickhouse.execute(&rename) {
             // A repeat of a rename that worked. Were the table really gone, linking it would fail.
@@ -259,18 +285,18 @@ impl Stager<'_> {
         }
         self.tables.lock().unwrap().remove(&piece.table);
         self.finished.lock().unwrap().insert(table.clone());
-        Ok((Piece { table, ..piece }, answers))
+        Ok(Piece { table, ..piece })
     }
 
-    fn try_load(&self, range: usize, questions: &[Select], loaded: &mut Loaded) -> Result<Piece> {
+    fn try_load(&self, source: &dyn Source, range: usize, shown: &mut u64) -> Result<Piece> {
         self.still_wanted()?;
         self.loader.throttle.await_calm()?;
         let table = self.plan.piece(range, self.tries[range].fetch_add(1, Ordering::Relaxed));
         self.create(&table, self.plan.create(&table, range))?;
         let started = Instant::now();
-        self.transfer(&|| self.still_wanted()).run(&self.plan.load(range, &table), questions, loaded)?;
+        self.transfer(source, &|| self.still_wanted()).run(&self.plan.load(range, &table), shown)?;
         let piece = self.census(&table)?;
-        self.loader.throttle.pace(piece.rows.saturating_sub(loaded.shown), started)?;
+        self.loader.throttle.pace(piece.rows.saturating_sub(*shown), started)?;
         Ok(piece)
     }
 
@@ -289,7 +315,8 @@ impl Stager<'_> {
                 self.plan.title,
                 rows(all - in_scope)
             );
-            let hint = "make the tenant column arrive unchanged: it cannot have `lossy`, or an expression that alters it";
+            let hint =
+                "make the tenant column arrive unchanged, without a cast or an expression that alters it";
             return Err(Problem::new(cause, hint).of_kind(ProblemKind::Rows).into());
         }
         let partitions = counted
@@ -304,48 +331,20 @@ impl Stager<'_> {
         })
     }
 
-    /// Counts a range, and reloads it until that agrees. Also gives how far the source has moved on.
-    fn settle(&self, range: usize, mut piece: Piece, earlier_count: Option<u64>) -> Result<(Piece, u64)> {
-        let mut seen = Sightings { counts: earlier_count.into_iter().collect(), loads: Vec::new() };
-        loop {
-            let count = self.loader.source.count(self.plan.table.source(), &self.plan.range_rows(range))?;
-            seen.loads.push(piece.rows);
-            seen.counts.push(count);
-            match seen.verdict() {
-                Verdict::Matches | Verdict::Changing => {
-                    return Ok((piece.clone(), piece.rows.abs_diff(count)));
-                }
-                Verdict::Differs => return Err(self.mismatch(piece.rows, count)),
-                Verdict::Reload => {
-                    self.finished.lock().unwrap().remove(&piece.table);
-                    self.loader.progress.advance(-(piece.rows as i64));
-                    piece = self.load(range, &[])?.0;
-                }
-            }
-        }
-    }
-
-    fn mismatch(&self, loaded: u64, count: u64) -> anyhow::Error {
-        let (title, loaded, count) = (&self.plan.title, rows(loaded), number(count));
-        problem(
-            format!(
-                "{title}: {loaded} arrived where MySQL counts {count}, and no change in MySQL explains it"
-            ),
-            "look for a row limit on either server or on a proxy between them, and for a `where` that is not deterministic",
-        )
-    }
-
-    /// Links the pieces into staging, which starts anew if the connection drops.
-    fn link(&self, pieces: &[Piece]) -> Result<Piece> {
-        let (plan, clickhouse, table) = (&self.plan, self.loader.clickhouse, self.plan.staging());
+    /// Links the pieces into a table, which starts anew if the connection drops.
+    fn link(&self, table: TableName, pieces: &[Piece]) -> Result<Piece> {
+        let (plan, clickhouse) = (&self.plan, self.loader.clickhouse);
         if let [only] = pieces
             && only.table == table
         {
             return Ok(only.clone());
         }
         let rows = pieces.iter().map(|piece| piece.rows).sum();
-        let link =
-            plan.link(pieces.iter().map(|piece| (&piece.table, &piece.partitions[..])), &clickhouse.server);
+        let link = plan.link(
+            &table,
+            pieces.iter().map(|piece| (&piece.table, &piece.partitions[..])),
+            &clickhouse.server,
+        );
         retry::when_lost(|| {
             if self.tables.lock().unwrap().contains(&table) {
                 clickhouse.request(drop_tables([&table])).rows()?;
@@ -378,13 +377,16 @@ impl Stager<'_> {
             table.sql()
         );
         self.create(&table, vec![create])?;
-        let transfer = Transfer { loader: self.loader, plan: &search, wanted: &cancel::check };
+        let transfer = Transfer {
+            loader: self.loader,
+            source: self.loader.source,
+            plan: &search,
+            wanted: &cancel::check,
+        };
         let read = |&range: &usize| {
             self.loader.throttle.await_calm()?;
             retry::when_lost(|| {
-                self.loader
-                    .budget
-                    .spend(|| transfer.run(&search.load(range, &table), &[], &mut Loaded::default()))
+                self.loader.budget.spend(|| transfer.run(&search.load(range, &table), &mut 0))
             })
         };
         parallel::map(&Vec::from_iter(0..plan.reading.ranges.len()), self.loader.jobs, read)

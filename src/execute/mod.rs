@@ -1,10 +1,12 @@
 //! Running programs: loading, checking, publishing, and clearing up whatever happens.
 
+pub mod catch_up;
 pub mod checks;
 pub mod checksum;
 pub mod failure;
-pub mod live;
+pub mod follow;
 pub mod load;
+pub mod moment;
 pub mod origin;
 pub mod progress;
 pub mod publishing;
@@ -23,12 +25,16 @@ use anyhow::Result;
 use self::checks::Checks;
 use self::failure::{Changes, Left, RefusedTenants};
 use self::load::{Loader, Piece, Staged, Stager};
+use self::moment::Prover;
 use self::publishing::{Published, Publisher};
 use crate::cancel::{self, Interrupted};
 use crate::parallel;
+use crate::plan::moment::Method;
 use crate::plan::program::{Check, Program, Step};
-use crate::problem::is_lost;
+use crate::problem::{ProblemKind, is_lost, kind_of};
 use crate::publish::{Publication, Way};
+use crate::source::Source;
+use crate::source::mysql::witness::Witness;
 use crate::target::Target;
 use crate::target::ledger::Entry;
 use crate::target::lock::Lock;
@@ -41,6 +47,8 @@ const WORTH_RESUMING_INTERRUPTED: Duration = Duration::from_secs(30);
 /// Runs the programs of one run, whose scopes it holds the lock on.
 pub struct Executor<'a> {
     pub loader: Loader<'a>,
+    /// `None` for a source that cannot change.
+    pub witness: Option<&'a Witness>,
     pub target: &'a Target,
     pub lock: Lock,
     pub changes: Changes,
@@ -49,13 +57,16 @@ pub struct Executor<'a> {
 /// What a program has done.
 pub struct Executed {
     pub staged: Staged,
-    /// With `--checksum`: the columns that it could not cover.
-    pub checksummed: Option<Vec<String>>,
     pub published: Option<Published>,
 }
 
 /// What the command behind a program adds to it.
 pub trait Hooks: Sync {
+    /// A snapshot that the load is to read.
+    fn source(&self) -> Option<&dyn Source> {
+        None
+    }
+
     /// Looks at the loaded rows, before any check.
     fn accept(&self, _staged: &Staged) -> Result<()> {
         Ok(())
@@ -97,8 +108,9 @@ impl Executor<'_> {
             .as_ref()
             .and_then(Stager::unfinished_load)
             .filter(|_| is_lost(&error) || started.elapsed() > worth);
-        // The other tenants are loaded again at once, as another scope.
-        let ranges = ranges.filter(|_| !error.is::<RefusedTenants>());
+        // These are followed at once by another load: of the other tenants, or in another way.
+        let ranges =
+            ranges.filter(|_| !error.is::<RefusedTenants>() && kind_of(&error) != Some(ProblemKind::Moved));
         let is_in_doubt = Left::of(&error) != Left::OldRows;
         // With ClickHouse gone, the next run clears up.
         if cancel::shielded(|| self.target.is_reachable()) {
@@ -118,14 +130,23 @@ impl Executor<'_> {
         turn: &mut Option<Lock>,
     ) -> Result<Executed> {
         let (plan, target) = (&program.plan, self.target);
-        let mut done = Executed { staged: Staged::default(), checksummed: None, published: None };
-        let checks = Checks::new(self.loader.source, target, program)?;
+        let mut done = Executed { staged: Staged::default(), published: None };
+        let checks = Checks { source: self.loader.source, clickhouse: &target.clickhouse, plan };
         for step in &program.steps {
             cancel::check()?;
             match step {
                 Step::Load(loading) => {
-                    let stager = stager.insert(self.loader.stager(loading)?);
-                    let filled = stager.fill(checks.in_snapshot());
+                    let mut loading = (**loading).clone();
+                    if let Some(witness) =
+                        self.witness.filter(|_| !matches!(loading.method, Method::Still | Method::ByKey))
+                    {
+                        loading.since = witness.since(plan.table.source(), plan.attempt > 0)?;
+                    }
+                    let (stager, source) = (
+                        stager.insert(self.loader.stager(loading)?),
+                        command.source().unwrap_or(self.loader.source),
+                    );
+                    let filled = Prover { loader: &self.loader, source, plan, stager }.fill(self.witness);
                     done.staged = filled.map_err(|error| checks.explain(error, stager))?;
                     command.accept(&done.staged)?;
                 }
@@ -143,13 +164,14 @@ impl Executor<'_> {
                 }
             }
         }
-        Ok(Executed { checksummed: checks.uncovered(), ..done })
+        Ok(done)
     }
 
     /// Works through the tables side by side, showing progress.
     pub fn each<I: Sync, T: Send>(&self, tables: &[I], work: impl Fn(&I) -> Vec<T> + Sync) -> Vec<T> {
         let all = || parallel::map(tables, self.loader.jobs, work);
         let finished = self.loader.progress.shown(&self.target.clickhouse, &self.target.run, all);
+        self.witness.inspect(|witness| witness.finish());
         if cancel::signalled() {
             self.loader.source.stop_reads(&self.target.run);
         }

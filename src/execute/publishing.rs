@@ -269,9 +269,6 @@ impl<'a> Publisher<'a> {
         if matches!(action, Action::Change(_) | Action::DeleteEverywhere) {
             (self.left, self.is_in_doubt, self.changes_sent) = (Left::Doubt, true, self.changes_sent + 1);
         }
-        // That way's only such change is its insert, by which time no old row is left.
-        self.attempt.is_deleted |=
-            matches!(action, Action::Change(_)) && self.attempt.publication.way == Way::DeleteInsert;
         let (clickhouse, attempt) = (&self.target.clickhouse, &self.attempt);
         let Publication { target, prefix, .. } = &attempt.publication;
         let unless_denied = |sent: Result<()>| match sent {
@@ -320,7 +317,9 @@ impl<'a> Publisher<'a> {
                 awaited
             }
             Action::DeleteEverywhere => {
-                cancel::shielded(|| self.shards.delete(clickhouse, &attempt.publication))?;
+                cancel::shielded(|| self.shards.delete(clickhouse, &attempt.publication))
+            }
+            Action::NoteDeleted => {
                 self.attempt.is_deleted = true;
                 Ok(())
             }

@@ -40,7 +40,7 @@ pub fn repair(run: &Target, changes: &Changes, entries: &[Entry], staging: &Left
         return mutations::await_delete(clickhouse, &staging.prefix, &name);
     };
     let census = clickhouse.row(&format!(
-        "SELECT count(), toJSONString(groupUniqArray(_partition_id)) FROM {}",
+        "SELECT count(), toJSONString(arraySort(groupUniqArray(_partition_id))) FROM {}",
         staging.name.sql()
     ))?;
     let scope =

@@ -3,17 +3,15 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
-use mysql::prelude::Queryable;
 
 use super::load::Loader;
 use super::progress::SERVER_LOAD;
 use crate::plan::insert::RangeLoad;
 use crate::plan::loading::Loading;
-use crate::row::Row;
-use crate::schema::mysql::select::Select;
-use crate::source::mysql::direct::{Polled, classify, results};
+use crate::source::Source;
+use crate::source::mysql::direct::Polled;
 use crate::source::mysql::endpoint::is_loopback;
-use crate::source::mysql::rows::{self, Batch};
+use crate::source::mysql::rows;
 use crate::target::connection::{Request, query_prefix};
 use crate::target::upload::Upload;
 
@@ -27,30 +25,17 @@ pub const STREAM_LOAD: &str = "stream";
 
 pub struct Transfer<'a> {
     pub loader: &'a Loader<'a>,
+    pub source: &'a dyn Source,
     pub plan: &'a Loading,
     /// Fails once the rows are no longer wanted.
     pub wanted: &'a (dyn Fn() -> Result<()> + Sync),
 }
 
-/// What a load knows besides the rows in its table.
-#[derive(Default)]
-pub struct Loaded {
-    /// Rows already added to the progress bar.
-    pub shown: u64,
-    /// The results of the questions that were asked in the load's own snapshot.
-    pub answers: Vec<Vec<Row>>,
-}
-
-enum Message {
-    Batch(Batch),
-    Answers(Vec<Vec<Row>>),
-}
-
 impl Transfer<'_> {
-    /// Runs one load. With `questions`, the stream route asks them in the snapshot that it read.
-    pub fn run(&self, load: &RangeLoad, questions: &[Select], loaded: &mut Loaded) -> Result<()> {
+    /// Runs one load. `shown` counts the rows that it has added to the progress bar.
+    pub fn run(&self, load: &RangeLoad, shown: &mut u64) -> Result<()> {
         let result = match &load.select {
-            Some(select) => self.stream(select, &load.insert, questions, loaded),
+            Some(select) => self.stream(select, &load.insert, shown),
             None => self.on_server(load),
         };
         result.map_err(|error| {
@@ -77,7 +62,7 @@ impl Transfer<'_> {
     }
 
     fn on_server(&self, load: &RangeLoad) -> Result<()> {
-        self.loader.source.insert(load, &|request| {
+        self.source.insert(load, &|request| {
             let request = self.labelled(request, SERVER_LOAD);
             match self.block_rows() {
                 Some(rows) => request.setting("max_block_size", rows).setting("max_threads", 1),
@@ -91,22 +76,13 @@ impl Transfer<'_> {
         self.plan.pace.map(|rate| (rate / 10).clamp(1, 50_000))
     }
 
-    fn stream(&self, select: &str, insert: &str, questions: &[Select], loaded: &mut Loaded) -> Result<()> {
-        let Loader { source, clickhouse, progress, throttle, .. } = self.loader;
+    fn stream(&self, select: &str, insert: &str, shown: &mut u64) -> Result<()> {
+        let Loader { clickhouse, progress, throttle, .. } = self.loader;
         let (select, fields, block_rows) =
             (select.to_owned(), self.plan.insert.fields(), self.block_rows().unwrap_or(u64::MAX));
-        let questions: Vec<String> = questions.iter().map(|question| question.sql()).collect();
-        let mut task = source.direct().context("the stream route needs a direct connection to MySQL")?.start(move |conn, outlet| {
-            if !questions.is_empty() {
-                conn.query_drop("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").map_err(classify)?;
-            }
-            rows::read(conn, &select, &fields, block_rows, |batch| outlet.send(Message::Batch(batch)))?;
-            if !questions.is_empty() {
-                let answers = results(conn, &questions.join(";\n"))?;
-                conn.query_drop("COMMIT").map_err(classify)?;
-                outlet.send(Message::Answers(answers))?;
-            }
-            Ok(())
+        let direct = self.source.direct().context("the stream route needs a direct connection to MySQL")?;
+        let mut task = direct.start(move |conn, outlet| {
+            rows::read(conn, &select, &fields, block_rows, |batch| outlet.send(batch))
         });
         // Through a tunnel the host is local and the server is not.
         let compress =
@@ -115,22 +91,24 @@ impl Transfer<'_> {
         loop {
             (self.wanted)()?;
             match task.poll()? {
-                Polled::Item(Message::Batch(batch)) => {
+                Polled::Item(batch) => {
                     let open = match upload.take() {
                         Some(open) => open,
                         None => self.labelled(clickhouse.request(insert), STREAM_LOAD).upload(compress)?,
                     };
                     upload.insert(open).send(batch.block)?;
                     progress.advance(batch.rows as i64);
-                    loaded.shown += batch.rows;
+                    *shown += batch.rows;
                     throttle.pace(batch.rows, heard)?;
                     heard = Instant::now();
                 }
-                Polled::Item(Message::Answers(answers)) => loaded.answers = answers,
                 Polled::Waiting if heard.elapsed() < LONGEST_SILENCE => {}
                 Polled::Waiting => upload.take().map_or(Ok(()), Upload::finish)?,
-                Polled::Finished => return upload.map_or(Ok(()), Upload::finish),
+                Polled::Finished => break,
             }
         }
+        // In a snapshot, the next range is read while ClickHouse writes this one.
+        drop(task);
+        upload.map_or(Ok(()), Upload::finish)
     }
 }

@@ -58,6 +58,12 @@ fn covered(
         .filter_map(|column| Some((column, column.rule.digest.as_ref()?, substitute(plan, column).ok()?)))
 }
 
+fn as_stored(column: &ColumnPlan, substitute: Option<&str>) -> String {
+    let (value, kind) = (column.value(), clickhouse::quote::text(&column.target.kind.text));
+    let filled = substitute.map(|other| format!("ifNull({value}, CAST({other}, {kind}))"));
+    format!("CAST({}, {kind})", filled.unwrap_or(value))
+}
+
 impl Checksum {
     /// Expressions for ClickHouse to evaluate first: the text of each substitute, in hex.
     pub fn constants(plan: &TablePlan) -> Vec<String> {
@@ -70,24 +76,29 @@ impl Checksum {
         covered(plan).filter_map(text).collect()
     }
 
-    /// For each field, the target's column and what a load would store there.
-    pub fn as_stored(plan: &TablePlan) -> Vec<(String, String)> {
-        let stored = |(column, _, substitute): (&ColumnPlan, _, Option<String>)| {
-            let kind = clickhouse::quote::text(&column.target.kind.text);
-            let value = format!("CAST({}, {kind})", column.value());
-            let filled = substitute
-                .map(|other| format!("CAST(ifNull({}, CAST({other}, {kind})), {kind})", column.value()));
-            (clickhouse::quote::name(&column.target.name), filled.unwrap_or(value))
-        };
-        covered(plan).map(stored).collect()
-    }
-
     /// `constants` are the values of [`Self::constants`].
     pub fn new(plan: &TablePlan, constants: &[Vec<u8>]) -> Self {
+        Self::over(plan, constants, |column, _| clickhouse::quote::name(&column.target.name))
+    }
+
+    /// The same checksum inside a load, over the values that it is about to store.
+    pub fn in_load(plan: &TablePlan, constants: &[Vec<u8>]) -> Self {
+        Self::over(plan, constants, as_stored)
+    }
+
+    /// For each field, the target's column and what a load would store there.
+    pub fn stored_values(plan: &TablePlan) -> Vec<(String, String)> {
+        let name = |column: &ColumnPlan| clickhouse::quote::name(&column.target.name);
+        covered(plan)
+            .map(|(column, _, substitute)| (name(column), as_stored(column, substitute.as_deref())))
+            .collect()
+    }
+
+    fn over(plan: &TablePlan, constants: &[Vec<u8>], value: fn(&ColumnPlan, Option<&str>) -> String) -> Self {
         let mut constants = constants.iter();
         let mut fields = Vec::new();
         for (column, digest, substitute) in covered(plan) {
-            let name = clickhouse::quote::name(&column.target.name);
+            let name = value(column, substitute.as_deref());
             let stored = digest.clickhouse.replace(STORED, &format!("assumeNotNull({name})"));
             let mut text = BothDialects { mysql: digest.mysql.clone(), clickhouse: stored };
             if column.target.kind.nullable {
@@ -105,6 +116,7 @@ impl Checksum {
             .iter()
             .filter(|column| !is_field(column))
             .map(|column| column.target.name.clone())
+            .chain(plan.unruled.iter().map(|(_, target)| target.name.clone()))
             .collect();
         let key: Option<Vec<&ColumnPlan>> = plan
             .source()

@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::cast::wire::Transport;
+use super::checksum::Checksum;
 use super::hazards::{self, Facts, is_volatile};
 use super::insert::Insert;
 use super::job::CopyJob;
-use super::loading::{Count, Loading, Reading};
+use super::loading::{Loading, Reading};
+use super::moment::Method;
+use super::options::Route;
 use super::program::{Check, Program};
 use super::route::Choice;
 use super::saved::plan_fingerprint;
@@ -18,7 +22,9 @@ use crate::console::number;
 use crate::problem::Problem;
 use crate::publish::{Publication, Way};
 use crate::schema::clickhouse::table::Filling;
+use crate::schema::mysql::select::Condition;
 use crate::source::SourcePlace;
+use crate::source::mysql::witness::Since;
 
 /// One tenant's part of a scope, or the whole table. Refusals, results and ledger rows are for shares.
 #[derive(Debug, Clone)]
@@ -42,6 +48,11 @@ pub struct CopyPlan {
     pub route: Choice,
     pub place: Arc<SourcePlace>,
     pub reading: Reading,
+    pub method: Method,
+    /// From 0. Each try at reading has working tables of its own.
+    pub attempt: usize,
+    /// With `--checksum`: the values of [`Checksum::constants`].
+    pub constants: Vec<Vec<u8>>,
     /// The way to publish, unless the target's state then rules it out.
     pub way: Way,
     /// Above every `_sync_version` that the target holds.
@@ -67,6 +78,7 @@ impl CopyPlan {
             place: self.place.clone(),
             reading: self.reading.clone(),
             job: self.job.clone(),
+            constants: self.constants.clone(),
             work_database: self.work_database.clone(),
             run: self.run.clone(),
             ..*self
@@ -87,14 +99,41 @@ impl CopyPlan {
         self.reading.estimated_rows.unwrap_or_else(|| self.old_rows())
     }
 
-    pub fn prefix(&self) -> WorkTablePrefix {
-        WorkTablePrefix::new(&self.work_database, &self.table.target.name, &self.scope.values(), &self.run)
+    pub fn checksum(&self) -> Checksum {
+        Checksum::new(&self.table, &self.constants)
     }
 
-    /// Whether the target has a TTL that removes rows, and none that adds them up.
-    pub fn expires_rows(&self) -> bool {
-        let engine = self.table.target.storage();
-        !ttl::expiries(engine).is_empty() && !ttl::groups(engine)
+    pub fn prefix(&self) -> WorkTablePrefix {
+        let (target, tenants) = (&self.table.target.name, self.scope.values());
+        let prefix = WorkTablePrefix::new(&self.work_database, target, &tenants, &self.run);
+        if self.attempt == 0 { prefix } else { prefix.apart(&self.attempt.to_string()) }
+    }
+
+    /// The same plan on the stream route, which alone can read in a snapshot of ours.
+    pub fn streamed(mut self) -> Self {
+        if self.route.route != Route::Stream {
+            let why = "it is read in one snapshot".into();
+            self.route = Choice { route: Route::Stream, transport: Transport::Binary, why };
+        }
+        self
+    }
+
+    /// The same plan where ranges side by side cannot be shown to be one moment.
+    pub fn in_one_read(mut self) -> Self {
+        if self.method == Method::NoSnapshot {
+            return self;
+        }
+        // A mounted table cannot count itself. For a small one, a count beside it is worth a try.
+        let is_blind =
+            self.route.transport == Transport::Mounted && (self.attempt > 0 || self.reading.ranges.len() > 1);
+        if is_blind && self.place.is_direct && self.job.route != Some(Route::Server) {
+            self = self.streamed();
+        }
+        self.method = if self.route.route == Route::Stream { Method::Snapshot } else { Method::Statement };
+        if self.method == Method::Statement || !self.table.source().has_snapshots() {
+            self.reading.ranges = vec![Condition::everything()];
+        }
+        self
     }
 
     /// A load of the scope's rows that `reading` selects, into plain tables.
@@ -103,17 +142,23 @@ impl CopyPlan {
         prefix: WorkTablePrefix,
         reading: Reading,
         insert: Insert,
-        count: Count,
+        method: Method,
     ) -> Loading {
+        let readers =
+            if matches!(method, Method::Statement | Method::Snapshot) { 1 } else { self.job.jobs as u64 };
+        let counts = matches!(method, Method::Statement | Method::NoSnapshot)
+            && insert.transport == Transport::Statement;
         Loading {
             title: self.title(),
             table: self.table.clone(),
             scope: self.scope.clone(),
             reading,
-            insert,
+            insert: if counts { insert.counted() } else { insert },
             access: self.place.access.clone(),
-            pace: self.job.limits.rows_per_second.map(|rate| (rate / self.job.jobs as u64).max(1)),
-            count,
+            pace: self.job.limits.rows_per_second.map(|rate| (rate / readers).max(1)),
+            method,
+            since: Since::default(),
+            is_checksummed: false,
             prefix,
             is_exact: false,
             identity: None,
@@ -124,12 +169,15 @@ impl CopyPlan {
     pub fn program(&self) -> Program {
         let (job, table) = (&self.job, &self.table);
         let insert = Insert::new(table, self.route.transport, self.version, self.place.dialect);
-        let count = if job.consistent && !self.place.is_snapshot { Count::InSnapshot } else { Count::Beside };
-        let loading = Loading {
+        let mut loading = Loading {
+            is_checksummed: job.checksum,
             is_exact: self.way.replaces_table(),
             identity: Some(self.identity()),
-            ..self.loading(self.prefix(), self.reading.clone(), insert, count)
+            ..self.loading(self.prefix(), self.reading.clone(), insert, self.method)
         };
+        if job.checksum && loading.insert.checks_itself() {
+            loading.insert = loading.insert.hashed(Checksum::in_load(table, &self.constants).row_hash());
+        }
         let any = |holds: &dyn Fn(&Facts) -> bool| self.shares.iter().any(|share| holds(&share.facts));
         let checks = [
             (Check::Shrink, !job.allowed.shrink && self.old_rows() > 0),
@@ -137,7 +185,6 @@ impl CopyPlan {
                 Check::Origin,
                 !job.allowed.other_source && any(&|facts| facts.old_rows > 0 && !facts.origins.is_empty()),
             ),
-            (Check::Checksum, job.checksum),
             (Check::Views, any(&|facts| hazards::views(table, facts, &job.allowed).is_err())),
         ];
         let checks = checks.into_iter().filter_map(|(check, applies)| applies.then_some(check)).collect();

@@ -2,6 +2,7 @@
 
 use super::cast::Wire;
 use super::cast::wire::{SHOWN_BYTES, Transport};
+use super::checksum::BothDialects;
 use super::columns::{Alias, ColumnPlan};
 use super::refusal;
 use super::table::TablePlan;
@@ -19,6 +20,9 @@ use crate::target::native::Field;
 
 /// Starts the text that a refused row puts into ClickHouse's error.
 const REFUSED: &str = "clickferry-refused:";
+/// What a statement that checks itself fails with.
+const CUT_SHORT: &str = "other rows arrived than MySQL counts in the same statement";
+const OTHER_HASH: &str = "the checksum of a loaded row differs from that of MySQL";
 
 #[derive(Debug, Clone)]
 pub struct Insert {
@@ -33,6 +37,9 @@ pub struct Insert {
     refusals: Vec<(usize, String)>,
     /// Whether it keeps a refused row of each tenant, where a load would stop at the first.
     lists_refusals: bool,
+    /// Whether MySQL sends its count of the rows with each, and what else: a row's hash, as each server computes it.
+    is_counted: bool,
+    row_hash: Option<BothDialects>,
     dialect: Dialect,
 }
 
@@ -91,13 +98,39 @@ impl Insert {
             filled.push((DELETED_COLUMN, "0".into()));
         }
         let (targets, values) = filled.into_iter().map(|(name, value)| (quote::name(name), value)).unzip();
-        Self { transport, inputs, key, targets, values, refusals, lists_refusals: false, dialect }
+        Self {
+            transport,
+            inputs,
+            key,
+            targets,
+            values,
+            refusals,
+            lists_refusals: false,
+            is_counted: false,
+            row_hash: None,
+            dialect,
+        }
+    }
+
+    /// An insert that fails unless its last row is the last that MySQL counts. Only in the same
+    /// statement is that count of the same moment.
+    pub fn counted(self) -> Self {
+        Self { is_counted: true, ..self }
+    }
+
+    /// For the same reason, one that compares each row with its hash from MySQL.
+    pub fn hashed(self, row_hash: BothDialects) -> Self {
+        Self { row_hash: Some(row_hash), ..self }
+    }
+
+    pub fn checks_itself(&self) -> bool {
+        self.is_counted
     }
 
     /// An insert of the same rows that keeps only, for each `tenant`, the text of its first refusal.
     pub fn of_refusals(&self, tenant: String) -> Self {
         let (targets, values) = (vec!["tenant".into(), "refusal".into()], vec![tenant, self.refusal_text()]);
-        Self { targets, values, lists_refusals: true, ..self.clone() }
+        Self { targets, values, lists_refusals: true, is_counted: false, row_hash: None, ..self.clone() }
     }
 
     /// The columns of the Native blocks on the stream route.
@@ -123,18 +156,28 @@ impl Insert {
         let export = |Input { column, wire, alias }: &Input| {
             format!("{} AS `{}`", wire.export(column, self.transport, self.dialect), alias.raw())
         };
-        let (exports, from) = (wrapped(self.inputs.iter().map(export), "      "), source.for_reading());
+        let from = source.for_reading();
+        let count =
+            self.is_counted.then(|| format!("(SELECT COUNT(*) FROM {from}{}) AS _count", rows.mysql()));
+        let hash = self.row_hash.as_ref().map(|hash| format!("{} AS _hash", hash.mysql));
+        let exports = wrapped(self.inputs.iter().map(export).chain(count).chain(hash), "      ");
         let select = format!("SELECT {exports}\n    FROM {from}{hint}{}", rows.mysql_lines());
         let insert = |from: &str, pace| {
             let select = self.select(&self.values, from, pace);
             format!("INSERT INTO {}\n  ({})\n{select}", into.sql(), wrapped(&self.targets, "  "))
         };
         match (self.transport, access) {
-            (Transport::Statement, Access::Mysql(path)) => RangeLoad {
-                mount: None,
-                insert: insert(&path.function(&source.database, &select), pace),
-                select: None,
-            },
+            (Transport::Statement, Access::Mysql(path)) => {
+                let mut from = path.function(&source.database, &select);
+                if self.is_counted {
+                    // This frame holds one row only at the last, and keeps no earlier row in memory.
+                    from += &format!(
+                        "\n  WINDOW _next AS (ROWS BETWEEN CURRENT ROW AND 1 FOLLOWING)\n  \
+                         QUALIFY throwIf(count() OVER _next = 1 AND row_number() OVER _next != _count, '{CUT_SHORT}') = 0"
+                    );
+                }
+                RangeLoad { mount: None, insert: insert(&from, pace), select: None }
+            }
             (Transport::Binary, _) => {
                 let typed = |field: Field| format!("`{}` {}", field.name, field.type_name());
                 let structure =
@@ -185,17 +228,26 @@ impl Insert {
             let value = format!("{} AS {}", wire.decode(&present, self.transport), alias.value());
             let is_null = column.nullable.then(|| format!("isNull({raw}) AS {}", alias.is_null()));
             let is_text = values.contains(&alias.text());
-            let is_unused =
-                is_text && self.refusals.iter().all(|(at, _)| self.inputs[*at].alias.raw() != alias.raw());
+            let is_unused = is_text
+                && self.row_hash.is_none()
+                && self.refusals.iter().all(|(at, _)| self.inputs[*at].alias.raw() != alias.raw());
             let text = is_text.then(|| format!("{raw}::Nullable(String) AS {}", alias.text()));
             [Some(value), is_null].into_iter().flatten().filter(move |_| !is_unused).chain(text)
         });
         let pause = pace.map(|rows| format!("sleepEachRow({:.6}) = 0", 1.0 / rows as f64));
-        let conditions: Vec<String> = pause.into_iter().chain(self.guard()).collect();
+        let hash = self.row_hash.as_ref().map(|hash| {
+            let refused: String =
+                self.refusals.iter().map(|(_, refused)| format!("{refused}, 0, ")).collect();
+            format!(
+                "throwIf(multiIf({refused}_hash IS NULL, 1, _hash != {}), '{OTHER_HASH}') = 0",
+                hash.clickhouse
+            )
+        });
+        let conditions: Vec<String> = pause.into_iter().chain(self.guard()).chain(hash).collect();
         format!(
             "SELECT {}\nFROM (\n  SELECT {}\n  FROM {from}\n){}{}",
             wrapped(values, "  "),
-            wrapped(decoded, "    "),
+            wrapped(decoded.chain(self.row_hash.as_ref().map(|_| "_hash".into())), "    "),
             if conditions.is_empty() { "" } else { "\nWHERE " },
             conditions.join("\n  AND "),
         )
@@ -231,6 +283,11 @@ impl Insert {
 
     /// The refusal that a text from the server carries, if it carries one.
     pub fn refusal(&self, plan: &TablePlan, message: &str) -> Option<Problem> {
+        let failed =
+            [CUT_SHORT, OTHER_HASH].into_iter().find(|check| message.contains(&format!(": {check}")));
+        if let Some(check) = failed {
+            return Some(Problem::new(check, super::loading::UNEXPLAINED).of_kind(ProblemKind::Unequal));
+        }
         let mut fields = message.split_once(REFUSED)?.1.split_once(';')?.0.split(':');
         let column = plan.columns.get(fields.next()?.parse::<usize>().ok()?)?;
         let value = hex::decode(fields.next()?).ok();

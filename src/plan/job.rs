@@ -57,15 +57,18 @@ pub struct CopyJob {
     pub limits: Limits,
     pub checksum: bool,
     pub consistent: bool,
+    pub no_snapshot: bool,
     pub resume: bool,
 }
 
 impl CopyJob {
+    /// How often a table is read in search of one moment. That of all tables does not come again.
+    pub fn tries_at_a_moment(&self) -> usize {
+        if self.consistent { 1 } else { 5 }
+    }
+
     /// How a read of a whole scope is cut into key ranges.
     pub fn split(&self) -> Split {
-        match self.consistent {
-            true => Split::Never,
-            false => Split::For { jobs: self.jobs, rows_per_second: self.limits.rows_per_second },
-        }
+        Split::For { jobs: self.jobs, rows_per_second: self.limits.rows_per_second }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::insert::{Insert, RangeLoad};
+use super::moment::Method;
 use super::program::Statement;
 use super::scope::Scope;
 use super::table::TablePlan;
@@ -17,6 +18,10 @@ use crate::schema::clickhouse::table::{ClickhouseServer, TableName};
 use crate::schema::mysql::select::{Condition, Select};
 use crate::schema::wrapped;
 use crate::source::Access;
+use crate::source::mysql::witness::Since;
+
+/// The hint for rows that are not those of MySQL at the same moment.
+pub const UNEXPLAINED: &str = "look for a row limit on either server or on a proxy between them, and for a `where` or `from` that is not deterministic";
 
 /// How the source is to read a scope.
 #[derive(Debug, Clone, Default)]
@@ -30,16 +35,6 @@ pub struct Reading {
     pub estimated_bytes: u64,
 }
 
-/// How a load proves that it has all of the source's rows.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Count {
-    Beside,
-    /// In the snapshot that the load reads, on its one connection.
-    InSnapshot,
-    /// It reads rows by their keys, some of which may be gone.
-    Not,
-}
-
 #[derive(Debug, Clone)]
 pub struct Loading {
     pub title: String,
@@ -50,7 +45,11 @@ pub struct Loading {
     pub access: Access,
     /// The most rows a second for each statement.
     pub pace: Option<u64>,
-    pub count: Count,
+    pub method: Method,
+    /// What was seen of the source before its first range was read.
+    pub since: Since,
+    /// Whether the rows must have the source's checksum, besides its count.
+    pub is_checksummed: bool,
     pub prefix: WorkTablePrefix,
     /// Whether staging gets the exact definition of the plan's target, as when it is to take its place.
     pub is_exact: bool,
@@ -66,6 +65,7 @@ pub struct Label {
     pub ranges: Vec<Condition>,
     /// The scope's rows, as estimated, for those who watch.
     pub expected_rows: u64,
+    pub since: Since,
 }
 
 impl Loading {
@@ -96,7 +96,7 @@ impl Loading {
     }
 
     fn is_resumable(&self) -> bool {
-        self.identity.is_some() && self.reading.ranges.len() > 1
+        self.identity.is_some() && self.method.is_resumable() && self.reading.ranges.len() > 1
     }
 
     /// Whether the load writes small parts and leaves them unmerged. A lone range then writes while
@@ -124,7 +124,13 @@ impl Loading {
         let label = self.identity.clone().filter(|_| self.is_resumable() && !is_staging).map(|plan| {
             let (ranges, expected_rows) =
                 (self.reading.ranges.clone(), self.reading.estimated_rows.unwrap_or(0));
-            let label = serde_json::to_string(&Label { plan, range, ranges, expected_rows });
+            let label = serde_json::to_string(&Label {
+                plan,
+                range,
+                ranges,
+                expected_rows,
+                since: self.since.clone(),
+            });
             // In JSON a quote inside a text has a backslash, so this breaks lines between ranges only.
             label.unwrap_or_default().replace(r#"{"mysql":"#, "\n  {\"mysql\":")
         });
@@ -153,16 +159,22 @@ impl Loading {
         self.scope.per_tenant(&format!("count(), {in_scope}, toJSONString({partitions})"), &table.sql())
     }
 
-    /// Creates staging, and links the parts of each piece into it, given the ids of its partitions.
+    /// Creates staging, or a table to delete from, and links the parts of each piece into it, given
+    /// the ids of its partitions.
     pub fn link<'a>(
         &self,
+        into: &TableName,
         pieces: impl IntoIterator<Item = (&'a TableName, &'a [String])>,
         server: &ClickhouseServer,
     ) -> Vec<String> {
         let commands =
             pieces.into_iter().flat_map(|(piece, partitions)| attach_all(piece, partitions, server));
-        let staging = self.staging();
-        self.create(&staging, 0).into_iter().chain(alter(&staging, commands.collect())).collect()
+        // A delete in any other would wait for its merges.
+        let create = match *into == self.staging() {
+            true => self.create(into, 0),
+            false => create_like(&self.table, into, Some(&unmerged_engine(&self.table.target)), ""),
+        };
+        create.into_iter().chain(alter(into, commands.collect())).collect()
     }
 
     /// The statements of a load in which nothing is tried twice, and the one that clears up after it.
@@ -172,9 +184,9 @@ impl Loading {
         server: &ClickhouseServer,
     ) -> (Vec<Statement>, Statement) {
         let (ranges, mut statements, mut tables) = (&self.reading.ranges, Vec::new(), Vec::new());
-        if self.count != Count::Not {
+        if self.method != Method::ByKey && !self.insert.checks_itself() {
             let count = Select::count(self.table.source(), &self.scope.source).sql();
-            statements.push(Statement::in_mysql(count).about("Count the source, beside the load."));
+            statements.push(Statement::in_mysql(count).about(self.method.intent()));
         }
         let bounds = |range: &Condition| {
             Some(range.mysql().trim_start().to_owned())
@@ -201,9 +213,12 @@ impl Loading {
             tables.push(finished.map_or(piece, |(name, _)| name));
         }
         if tables != [self.staging()] {
-            let link = self.link(tables.iter().map(|piece| (piece, partitions)), server);
+            let link = self.link(&self.staging(), tables.iter().map(|piece| (piece, partitions)), server);
             statements.extend(Statement::group("Link the ranges into one staging table.", link));
             tables.push(self.staging());
+        }
+        if self.is_checksummed {
+            statements.extend(Statement::group("Check that the checksums match.", []));
         }
         (statements, Statement::new(drop_tables(&BTreeSet::from_iter(tables))))
     }

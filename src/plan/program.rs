@@ -27,7 +27,6 @@ pub enum Check {
     Shrink,
     Origin,
     Folding,
-    Checksum,
     /// For a first load that a repair has just finished, and that the views must not get twice.
     Views,
     Schemas,
@@ -39,7 +38,6 @@ impl Check {
             Self::Shrink => "no large loss is unexplained",
             Self::Origin => "the old rows are of the same data",
             Self::Folding => "the engine would lose no row",
-            Self::Checksum => "the checksums match",
             Self::Views => "the views have these very rows",
             Self::Schemas => "neither schema has changed",
         }

@@ -7,6 +7,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::copy::CopyPlan;
+use super::moment::Moment;
 use super::rules::Rules;
 use super::table::TablePlan;
 use super::work_tables::fingerprint;
@@ -66,6 +67,8 @@ pub struct Saved {
     pub rules: Rules,
     #[serde(deserialize_with = "known")]
     pub mark: Option<Mark>,
+    #[serde(deserialize_with = "known", skip_serializing_if = "Option::is_none")]
+    pub moment: Option<Moment>,
 }
 
 impl Saved {

@@ -192,6 +192,12 @@ pub struct TablePlan {
 }
 
 impl TablePlan {
+    /// Whether the target has a TTL that removes rows, and none that adds them up.
+    pub fn expires_rows(&self) -> bool {
+        let engine = self.target.storage();
+        !super::ttl::expiries(engine).is_empty() && !super::ttl::groups(engine)
+    }
+
     pub fn new(
         inspected: Inspected,
         allowed: &Allowed,

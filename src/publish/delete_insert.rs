@@ -21,7 +21,7 @@ pub fn tasks(attempt: &Attempt) -> Vec<Task> {
     tasks.extend(
         deletes.then(|| task(format!("Delete, then insert: {MEANWHILE}."), Action::DeleteEverywhere)),
     );
-    tasks.extend([task("", Action::Change(publication.insert())), count]);
+    tasks.extend([task("", Action::NoteDeleted), task("", Action::Change(publication.insert())), count]);
     tasks
 }
 

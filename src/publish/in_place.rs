@@ -10,8 +10,6 @@ use crate::target::mutations::PROBE;
 
 pub const GRANTS: [&str; 3] = ["SELECT", "INSERT", "ALTER DELETE"];
 pub const MEANWHILE: &str = "readers can see old and new rows together meanwhile";
-/// Smaller partitions are left to the table's own merges, which also remove masked rows.
-const WORTH_REWRITING: u64 = 100_000;
 
 pub fn tasks(attempt: &Attempt) -> Vec<Task> {
     let Attempt { publication, state, server, .. } = attempt;
@@ -30,8 +28,8 @@ pub fn tasks(attempt: &Attempt) -> Vec<Task> {
     let guards: String = [publication.guard(), column_guard(publication)]
         .map(|guard| format!("\n    AND ({guard}) = 0"))
         .concat();
-    let remove = removal(attempt, attempt.masks(), &(publication.marked(&publication.scope) + &guards));
-    let change = alter(name, [vec![remove], attach].concat()).unwrap_or_default();
+    let removal = remove(attempt, attempt.masks(), &(publication.marked(&publication.scope) + &guards));
+    let change = alter(name, [vec![removal], attach].concat()).unwrap_or_default();
     let why = attempt.way().1.unwrap_or_default();
     tasks.extend([
         // A real ATTACH would fail too, but only after the mask before it was queued.
@@ -45,34 +43,32 @@ pub fn tasks(attempt: &Attempt) -> Vec<Task> {
         task("", Action::AwaitDelete),
         task("", Action::Count),
     ]);
-    tasks.extend(tidy(attempt).filter(|_| attempt.masks() && state.stored_rows >= WORTH_REWRITING));
+    tasks.extend(tidy(attempt));
     tasks
 }
 
 /// Keeps masked rows from piling up.
 pub fn tidy(attempt: &Attempt) -> Option<Task> {
     let Attempt { publication, state, .. } = attempt;
+    if !(attempt.masks_large_partitions() && state.masks_would_pile_up()) {
+        return None;
+    }
     let apply =
         state.affected.iter().map(|id| format!("APPLY DELETED MASK IN PARTITION ID {}", quote::text(id)));
-    let rewrite = alter(&publication.target.name, apply.collect())?;
-    (state.masks_would_pile_up()).then(|| {
-        task(
-            "Have the server rewrite the parts without their masked rows, in the background.",
-            Action::Tidy(rewrite),
-        )
-    })
+    let rewrite = Action::Tidy(alter(&publication.target.name, apply.collect())?);
+    Some(task("Have the server rewrite the parts without their masked rows, in the background.", rewrite))
 }
 
 /// Finds stopped merges, or a missing grant, before the target changes.
 pub fn probe(attempt: &Attempt, masks: bool) -> Task {
     let publication = &attempt.publication;
-    let nothing = alter(&publication.target.name, vec![removal(attempt, masks, &publication.marked(PROBE))]);
+    let nothing = alter(&publication.target.name, vec![remove(attempt, masks, &publication.marked(PROBE))]);
     task("", Action::Probe(nothing.unwrap_or_default()))
 }
 
 /// The command that takes rows out of the partitions that hold the scope's.
-fn removal(attempt: &Attempt, masks: bool, condition: &str) -> String {
-    let verb = if masks { "UPDATE _row_exists = 0" } else { "DELETE" };
+fn remove(attempt: &Attempt, masks: bool, condition: &str) -> String {
+    let verb = super::removal::verb(masks);
     match &attempt.state.affected[..] {
         [only] => format!("{verb} IN PARTITION ID {} WHERE {condition}", quote::text(only)),
         ids => {

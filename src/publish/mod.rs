@@ -4,6 +4,7 @@ pub mod delete_insert;
 pub mod handover;
 pub mod in_place;
 pub mod partitions;
+pub mod removal;
 pub mod swap;
 pub mod versions;
 pub mod whole_table;
@@ -20,8 +21,8 @@ use crate::plan::scope::Scope;
 use crate::plan::table::TablePlan;
 use crate::plan::work_tables::{STAGING, WorkTablePrefix, attach};
 use crate::problem::Problem;
+use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::{ClickhouseServer, TableName, TargetTable};
-use crate::schema::clickhouse::{quote, syntax};
 use crate::target::mutations::MUTATION_MARK;
 use crate::target::state::TargetState;
 
@@ -132,6 +133,7 @@ pub struct Publication {
     pub scope: String,
     /// What staging holds, once it is loaded.
     pub rows: u64,
+    /// Sorted.
     pub partitions: Vec<String>,
     /// Creates the target, or adds its new columns.
     pub preparation: Vec<String>,
@@ -223,6 +225,8 @@ pub enum Action {
     ConfirmUnwritten,
     /// A statement that changes the target. It names a working table, so that it cannot act late.
     Change(String),
+    /// From here on no old row is left.
+    NoteDeleted,
     /// Waits for the mutation that the last change has queued.
     AwaitDelete,
     /// Deletes the scope wherever its rows are, and returns once a count shows that.
@@ -281,13 +285,17 @@ impl Attempt {
             .then(|| task("Let merges thin out the table's many parts.", Action::AwaitMerges))
     }
 
-    /// Whether old rows can be masked. A mask would leave projections stale, and older servers
-    /// fail at it if a column is computed from an EPHEMERAL one.
+    /// Whether old rows can be masked.
     pub fn masks(&self) -> bool {
-        let target = &self.publication.target;
-        self.may_mask
-            && !syntax::words(&target.definition).contains(&"PROJECTION")
-            && (self.server.at_least(26, 7) || !target.has_ephemeral())
+        self.may_mask && removal::can_mask(&self.publication.target, &self.server)
+    }
+
+    /// Whether they can, and their partitions are too large to rewrite at once. Smaller ones that are
+    /// masked in place are left to the table's own merges.
+    fn masks_large_partitions(&self) -> bool {
+        let (target, rows) = (&self.publication.target, self.state.stored_rows);
+        let row_bytes = target.total_bytes.checked_div(target.total_rows.unwrap_or(0)).unwrap_or(0);
+        self.masks() && removal::is_large(rows, rows * row_bytes)
     }
 
     /// For a dry run. The branch that a swap falls back on is marked as conditional.

@@ -16,7 +16,7 @@ pub fn tasks(Attempt { publication, state, .. }: &Attempt) -> Vec<Task> {
     let (staged, staging) = (&publication.partitions, publication.staging.sql());
     let replace = staged.iter().map(|id| format!("REPLACE PARTITION ID {} FROM {staging}", quote::text(id)));
     // Servers refuse to replace a partition with nothing.
-    let emptied = state.affected.iter().filter(|id| !staged.contains(id));
+    let emptied = state.affected.iter().filter(|id| staged.binary_search(id).is_err());
     let drop = emptied.map(|id| format!("DROP PARTITION ID {}", quote::text(id)));
     // A DROP names no staging, so the check before it must keep it from acting late.
     let commands = publication.structure_check().into_iter().chain(replace).chain(drop).collect();

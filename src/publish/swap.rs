@@ -7,15 +7,11 @@
 use std::collections::HashSet;
 
 use super::handover::{self, EDIT, Handover};
-use super::{Action, Attempt, Publication, Task, in_place, prepare, task};
+use super::{Action, Attempt, Task, in_place, prepare, removal, task};
 use crate::plan::work_tables::{BASE, alter, attach, attach_all, create_as, fingerprint, unmerged_engine};
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::TableName;
 use crate::target::state::lineage;
-
-/// Up to this size, rewriting the partitions costs no more than a mask, and readers are spared it.
-const SMALL_ROWS: u64 = 200_000;
-const SMALL_BYTES: u64 = 8 << 20;
 
 /// Why the target must be published into in place, if it must.
 pub fn obstacle(Attempt { publication, state, swap_failed, .. }: &Attempt) -> Option<String> {
@@ -66,7 +62,10 @@ pub fn tasks(attempt: &Attempt) -> Vec<Task> {
             "Take the old rows out of the partitions that hold them.",
             alter(&edit, attach(&base, &state.affected)),
         ),
-        task("", Action::Edit(edit.clone(), format!("ALTER TABLE {}\n  {}", edit.sql(), removal(attempt)))),
+        task(
+            "",
+            Action::Edit(edit.clone(), format!("ALTER TABLE {}\n  {}", edit.sql(), edit_command(attempt))),
+        ),
         prepare("Put the table together in the shadow, and count it.", alter(&shadow, linked.concat())),
         task("", Action::Verify(verification(attempt, &base, &edit, &shadow))),
         task("", Action::Announce),
@@ -77,27 +76,15 @@ pub fn tasks(attempt: &Attempt) -> Vec<Task> {
         handover.exchange(),
         handover.retire(),
     ]);
-    tasks.extend(in_place::tidy(attempt).filter(|_| masks(attempt)));
+    tasks.extend(in_place::tidy(attempt));
     tasks
 }
 
-fn masks(attempt: &Attempt) -> bool {
-    let Attempt { publication: Publication { target, .. }, state, .. } = attempt;
-    let row_bytes = target.total_bytes.checked_div(target.total_rows.unwrap_or(0)).unwrap_or(0);
-    attempt.masks() && (state.stored_rows > SMALL_ROWS || state.stored_rows * row_bytes > SMALL_BYTES)
-}
-
 /// A mask, or else a rewrite without the old rows and without those masked before.
-fn removal(attempt: &Attempt) -> String {
-    let Attempt { publication: Publication { scope, .. }, state, .. } = attempt;
-    if masks(attempt) {
-        return format!("UPDATE _row_exists = 0 WHERE {scope}");
-    }
-    if state.masked_rows > 0 {
-        format!("DELETE WHERE {scope},\n  APPLY DELETED MASK")
-    } else {
-        format!("DELETE WHERE {scope}")
-    }
+fn edit_command(attempt: &Attempt) -> String {
+    let masks = attempt.masks_large_partitions();
+    let earlier = if !masks && attempt.state.masked_rows > 0 { ",\n  APPLY DELETED MASK" } else { "" };
+    format!("{} WHERE {}{earlier}", removal::verb(masks), attempt.publication.scope)
 }
 
 fn verification(

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Format, casts, columns, detail, failure, print_json, print_text, shares_json};
+use super::{Format, casts, columns, detail, failure, moment, print_json, print_text, shares_json};
 use crate::cancel::Interrupted;
 use crate::commands::copy::Copied;
 use crate::console::{number, rows};
@@ -21,15 +21,13 @@ pub fn one(format: Format, result: &Result<Copied, Failed>) {
 
 pub fn outcome(copied: &Copied) -> Vec<String> {
     let (plan, mut absent) = (&copied.plan, casts::not_found(&copied.plan, &copied.rows));
-    let checked = match (absent.take_if(|_| plan.shares.len() == 1), copied.changing_by, &copied.checksummed)
-    {
-        (Some(absent), ..) => absent,
-        (.., Some(_)) => "counts and checksums match".into(),
-        (_, Some(difference), None) => {
-            format!("counts match by key range, and MySQL was still changing, by {}", rows(difference))
-        }
-        (_, None, None) => "counts match".into(),
-    };
+    let checked =
+        match (absent.take_if(|_| plan.shares.len() == 1), copied.counted_apart, &copied.checksummed) {
+            (Some(absent), ..) => absent,
+            (.., Some(_)) => "counts and checksums match".into(),
+            (_, Some(count), None) => format!("MySQL counted {} at another moment", number(count)),
+            (_, None, None) => "counts match".into(),
+        };
     let uncovered = copied.checksummed.iter().filter(|columns| !columns.is_empty());
     let notes =
         uncovered.map(|columns| format!("the checksum leaves out {}", columns.join(", "))).chain(absent);
@@ -37,6 +35,7 @@ pub fn outcome(copied: &Copied) -> Vec<String> {
     let last = format!("  {total} in {seconds:.1} s; {checked}; replaced {}", number(plan.old_rows()));
     notes
         .map(|note| detail("note", &note))
+        .chain(copied.moment.as_ref().map(moment::line))
         .chain(casts::publishing(copied.published.as_ref()))
         .chain([last])
         .collect()
@@ -89,7 +88,8 @@ fn fields(copied: &Copied, at: usize) -> Value {
     fields["rows"] = rows.into();
     fields["tenant_found"] = casts::tenant_found(share, rows).into();
     fields["seconds"] = copied.elapsed.as_secs_f64().into();
-    fields["source_changing_by"] = copied.changing_by.into();
+    fields["moment"] = json!(copied.moment);
+    fields["counted_apart"] = copied.counted_apart.into();
     fields["checksum_leaves_out"] = copied.checksummed.clone().into();
     fields
 }

@@ -7,6 +7,7 @@ pub mod doctor;
 pub mod dry_run;
 pub mod find;
 pub mod init;
+mod moment;
 #[cfg(test)]
 mod snapshots;
 pub mod status;

@@ -2,7 +2,7 @@
 //! After a change, review the new text with `cargo insta review`, or accept it with `INSTA_UPDATE=always`.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use super::copy::outcome;
 use super::dry_run::Script;
@@ -13,6 +13,7 @@ use crate::plan::cast::wire::Transport;
 use crate::plan::copy::{CopyPlan, Share};
 use crate::plan::hazards::Facts;
 use crate::plan::loading::Reading;
+use crate::plan::moment::{Method, Moment};
 use crate::plan::options::{Allowed, Route, TableOptions};
 use crate::plan::route::Choice;
 use crate::plan::scope::{Scope, Tenant};
@@ -63,6 +64,7 @@ fn source() -> SourceTable {
         name: "orders".into(),
         is_view: false,
         system: System::Mysql,
+        engine: "InnoDB".into(),
         comment: String::new(),
         estimated_rows: 1000,
         estimated_bytes: 100_000,
@@ -121,6 +123,7 @@ fn plan(engine: Option<&str>, tenants: &[&str], route: Route) -> CopyPlan {
         server: "db:3306".into(),
         identity: String::new(),
         is_snapshot: false,
+        is_direct: true,
         ignores_case: false,
         dialect: DIALECT,
         access: Access::Mysql(Default::default()),
@@ -137,6 +140,9 @@ fn plan(engine: Option<&str>, tenants: &[&str], route: Route) -> CopyPlan {
         route: Choice { route, transport, why: "asked for".into() },
         place: Arc::new(place),
         reading: Reading { ranges: vec![Condition::everything()], ..Reading::default() },
+        method: Method::Unchanged,
+        attempt: 0,
+        constants: Vec::new(),
         version: 1,
         job: Arc::default(),
         work_database: "analytics".into(),
@@ -232,7 +238,8 @@ fn the_result_of_a_publish_in_place() {
         plan: plan(Some(MONTHLY), &["42", "7"], Route::Server),
         rows: vec![1200, 34],
         elapsed: Duration::from_millis(1500),
-        changing_by: None,
+        moment: Some(Moment::new(Method::Statement, UNIX_EPOCH, None)),
+        counted_apart: None,
         checksummed: None,
         published: Some(Published { way: Way::InPlace, in_place_because: why, uuid: UUID.into() }),
     };

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::dry_run::Script;
-use super::{Format, casts, copy, detail, failure, print_json, print_text, shares_json};
+use super::{Format, casts, copy, detail, failure, moment, print_json, print_text, shares_json};
 use crate::commands::sync::round::Tally;
 use crate::commands::sync::{Done, RoundPreview, Synced, Work};
 use crate::console::{self, number, rows};
@@ -38,7 +38,7 @@ pub fn one(format: Format, result: &Result<Synced, Failed>) {
             let line = |(share, tally): (&Share, &Tally)| {
                 let counted = match casts::tenant_found(share, tally.held + tally.changed) {
                     Some(false) => casts::NO_SUCH_TENANT.into(),
-                    _ => counts(tally.target, tally.source.abs_diff(tally.target)),
+                    _ => format!("counts match at {}", number(tally.target)),
                 };
                 format!(
                     "{}: {} changed, by {by}, in {seconds:.1} s; {counted}",
@@ -52,6 +52,7 @@ pub fn one(format: Format, result: &Result<Synced, Failed>) {
                 .zip(&applied.tallies)
                 .map(line)
                 .chain(skipped)
+                .chain(applied.moment.as_ref().map(moment::line))
                 .chain(casts::publishing(applied.published.as_ref()))
                 .collect()
         }
@@ -86,13 +87,6 @@ fn left_behind(plan: &CopyPlan) -> Option<String> {
     Some(format!("{names} (not in ClickHouse; --add-columns adds what is missing)"))
 }
 
-fn counts(held: u64, behind: u64) -> String {
-    match behind {
-        0 => format!("counts match at {}", number(held)),
-        _ => format!("counts are {} apart at {}, as MySQL has changed since", number(behind), number(held)),
-    }
-}
-
 pub fn all(format: Format, results: &[Result<Synced, Failed>]) {
     if format == Format::Json {
         print_json(&shares_json(results, plan, fields));
@@ -106,14 +100,11 @@ fn plan(synced: &Synced) -> &CopyPlan {
     }
 }
 
-/// For one share: the rows that changed, the rows that there are, and how far a live source's count is off.
-fn figures(synced: &Synced, at: usize) -> (u64, u64, u64) {
+/// For one share: the rows that changed, and the rows that there are.
+fn figures(synced: &Synced, at: usize) -> (u64, u64) {
     match &synced.done {
-        Done::Applied(applied) => {
-            let Tally { changed, source, target, .. } = applied.tallies[at];
-            (changed, target, source.abs_diff(target))
-        }
-        Done::Copied(_, copied) => (copied.rows[at], copied.rows[at], copied.changing_by.unwrap_or(0)),
+        Done::Applied(applied) => (applied.tallies[at].changed, applied.tallies[at].target),
+        Done::Copied(_, copied) => (copied.rows[at], copied.rows[at]),
     }
 }
 
@@ -125,10 +116,10 @@ fn published(synced: &Synced) -> Option<&Published> {
 }
 
 fn fields(synced: &Synced, at: usize) -> Value {
-    let ((changed, held, behind), plan) = (figures(synced, at), plan(synced));
-    let (action, reason) = match &synced.done {
-        Done::Applied(_) => (if changed == 0 { "unchanged" } else { "applied" }, None),
-        Done::Copied(reasons, _) => ("full-copy", Some(&reasons[at])),
+    let ((changed, held), plan) = (figures(synced, at), plan(synced));
+    let (action, reason, moment) = match &synced.done {
+        Done::Applied(applied) => (if changed == 0 { "unchanged" } else { "applied" }, None, &applied.moment),
+        Done::Copied(reasons, copied) => ("full-copy", Some(&reasons[at]), &copied.moment),
     };
     json!({
         "action": action,
@@ -140,7 +131,7 @@ fn fields(synced: &Synced, at: usize) -> Value {
         "skipped": casts::skipped(&plan.table),
         "publish": published(synced).map(|published| published.way),
         "in_place_because": published(synced).and_then(|published| published.in_place_because.as_ref()),
-        "source_changing_by": (behind > 0).then_some(behind),
+        "moment": moment,
         "seconds": synced.elapsed.as_secs_f64(),
         "lag_seconds": synced.lag.as_secs_f64(),
     })
@@ -167,11 +158,8 @@ pub fn round(format: Format, round: u64, results: &[Result<Synced, Failed>], ela
             }
         };
         let (plan, mut seen) = (plan(synced), Vec::new());
-        for (at, share) in plan.shares.iter().enumerate() {
-            let (changed, held, behind) = figures(synced, at);
-            if behind > 0 && matches!(synced.done, Done::Applied(_)) {
-                remarks += &format!("; {}: {}", share_title(plan, share), counts(held, behind));
-            }
+        for at in 0..plan.shares.len() {
+            let (changed, held) = figures(synced, at);
             total += changed;
             seen.push(changed + held);
         }

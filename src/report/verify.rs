@@ -54,6 +54,23 @@ fn describe(comparison: &Comparison) -> String {
         (_, Some(true)) => format!("{source}; counts and checksums match"),
         (_, None) => format!("{source}; counts match"),
     }];
+    lines.extend(
+        match (
+            comparison.changed_since_copy.map(|changed| (changed, rows(changed))),
+            comparison.has_wrong_rows,
+        ) {
+            (Some((0, _)), Some(true)) => {
+                Some("  the binlog shows no change since the copy, so these rows are wrong:".into())
+            }
+            (Some((_, changed)), Some(true)) => {
+                Some(format!("  {changed} changed in MySQL since the copy; these others are wrong:"))
+            }
+            (Some((_, changed)), _) => {
+                Some(format!("  {changed} changed in MySQL since the copy, and all others match:"))
+            }
+            _ => None,
+        },
+    );
     lines.extend(comparison.differences.iter().map(|difference| format!("  {difference}")));
     lines.extend(comparison.notes.iter().map(|note| detail("note", note)));
     if !comparison.uncovered.is_empty() {

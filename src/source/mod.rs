@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use self::mysql::Mysql;
 use self::mysql::direct::Direct;
 use self::mysql::gateway::{Mount, Path};
-use self::mysql::reader::Reader;
 use self::mysql::reading::Split;
 use self::mysql::replica::Replication;
 use crate::plan::insert::RangeLoad;
@@ -33,6 +33,8 @@ pub struct SourcePlace {
     pub identity: String,
     /// Whether it is one snapshot of one table. Each snapshot then stands as a server.
     pub is_snapshot: bool,
+    /// Whether we have a connection of our own to it.
+    pub is_direct: bool,
     /// Whether names of tables match in any letter case.
     pub ignores_case: bool,
     pub dialect: Dialect,
@@ -53,13 +55,6 @@ impl Access {
             Self::Table(mount) => mount.clone(),
         }
     }
-}
-
-/// What tells `sync` of changes.
-pub enum ChangeLog<'a> {
-    Snapshots,
-    /// Its binlog, or else a version column.
-    Mysql(&'a Reader),
 }
 
 /// Chooses the route for a table.
@@ -98,12 +93,15 @@ pub trait Source: Sync {
     /// Has ClickHouse fetch the rows of a range itself. `adjust` completes the request.
     fn insert(&self, load: &RangeLoad, adjust: &dyn Fn(Request) -> Request) -> Result<()>;
 
-    /// Our own connection, over which the stream route reads.
-    fn direct(&self) -> Option<&Direct> {
+    /// The server behind a source that can change.
+    fn mysql(&self) -> Option<&Mysql> {
         None
     }
 
-    fn changes(&self) -> ChangeLog<'_>;
+    /// Our own connection, over which the stream route reads.
+    fn direct(&self) -> Option<&Direct> {
+        self.mysql()?.reader.direct()
+    }
 
     /// For each tenant: other spellings that the source takes for it, and that rows really have.
     fn other_spellings(

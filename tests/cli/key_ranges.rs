@@ -37,7 +37,7 @@ fn reads(cli: &Cli, scope: &str) -> Vec<String> {
     let selects = statements.filter_map(|statement| statement["sql"].as_str()?.split("$mysql$").nth(1));
     selects
         .map(|select| {
-            format!("`{}", select.split_once("FROM `").unwrap().1.split(") AS source").next().unwrap())
+            format!("`{}", select.rsplit_once("FROM `").unwrap().1.split(") AS source").next().unwrap())
         })
         .collect()
 }
@@ -54,7 +54,9 @@ fn awkward_keys_split_evenly_and_lose_no_row() {
     let pair = database();
     for key @ (name, ..) in KEYS {
         seed(&pair, key);
-        for (link, cli) in [("direct", Cli::new(&pair)), ("one tunnel", Cli::one_tunnel(&pair))] {
+        for (link, cli) in
+            [("direct", Cli::new(&pair)), ("one tunnel", Cli::one_tunnel(&pair).flag("--no-snapshot"))]
+        {
             let rows = rows_of(&pair, &reads(&cli, &format!("--table {name}")));
             assert_eq!(rows.iter().sum::<u64>(), ROWS, "{name}, {link}: {rows:?}");
             assert!(rows.iter().all(|&rows| rows <= 2 * ROWS / JOBS), "{name}, {link}: {rows:?}");
@@ -137,7 +139,7 @@ fn rows_that_a_multi_valued_index_lacks_are_copied_and_counted() {
             for route in routes {
                 cli.run(&format!("copy --table t --tenant 7 --create --route {route}"))
                     .ok()
-                    .never_says("changing");
+                    .says("counts match");
                 assert_eq!(pair.clickhouse("SELECT count(), countIf(tags = '[]') FROM t"), "60\t20");
             }
             cli.run("verify --table t --tenant 7").ok();

@@ -150,3 +150,16 @@ fn a_namesake_with_other_columns_is_no_obstacle() {
         assert_eq!(pair.try_clickhouse("SELECT id FROM homonym").is_ok_and(|id| id == "1"), !is_its_copy);
     }
 }
+
+#[test]
+fn an_expression_over_a_character_that_unicode_lacks_is_refused_as_its_column_is() {
+    let pair = database();
+    pair.mysql("CREATE TABLE t (id INT PRIMARY KEY, v VARCHAR(9) CHARSET cp1250); INSERT INTO t VALUES (1, x'E8'), (2, x'81')");
+    let config = "[tables.t]\ncolumns.v.from = 'TRIM(v)'";
+    for cli in [Cli::new(&pair).flag("--route=stream"), Cli::one_tunnel(&pair)] {
+        cli.config(config).run("copy --create --checksum").refused().says("id = 2");
+    }
+    pair.mysql("DELETE FROM t WHERE id = 2");
+    Cli::new(&pair).config(config).run("copy --create --checksum").ok();
+    assert_eq!(pair.clickhouse("SELECT v FROM t"), "č");
+}

@@ -25,7 +25,10 @@ pub fn refresh(pair: &Pair, cli: &Cli, route: &str) {
     pair.mysql("DELETE FROM contacts WHERE id % 10 = 0; UPDATE contacts SET visits = 7 WHERE id = 172");
     cli.run(VERIFY).exits(1);
     let paced = format!("{COPY} --route {route} --max-rows-per-second 40");
-    assert!(cli.run(&format!("{paced} --dry-run")).ok().stdout.contains("`id` >= "), "one key range");
+    assert!(
+        cli.run(&format!("{paced} --dry-run --no-snapshot")).ok().stdout.contains("`id` >= "),
+        "one key range"
+    );
     cli.run(&paced).ok();
     assert_tenant_matches(pair, 42);
     assert_eq!(fingerprint(pair, "ifNull(org_id, '') != '42'"), others);

@@ -22,12 +22,12 @@ pub fn examine(reader: &Reader, endpoint: &MysqlEndpoint) -> Vec<Check> {
     vec![Check::ok("mysql", detail), replication(reader, endpoint), binlog(reader, endpoint)]
 }
 
-/// Only `sync` reads it, and can do without.
+/// Every command can do without.
 fn binlog(reader: &Reader, endpoint: &MysqlEndpoint) -> Check {
     match binlog::check(reader) {
         Ok(_) => Check::ok("binlog", "it holds rows, and this user may read it"),
         Err(error) => {
-            let detail = format!("{error:#}, so `sync` makes full copies");
+            let detail = format!("{error:#}, so `sync` makes full copies, and a busy table has one reader");
             let fix = match kind_of(&error) {
                 Some(ProblemKind::BinlogGrant) => {
                     format!("{} TO {};", binlog::GRANT, account(Some(reader), endpoint))

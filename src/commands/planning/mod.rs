@@ -3,6 +3,7 @@
 pub mod expiry;
 pub mod facts;
 pub mod inspect;
+pub mod method;
 pub mod probe;
 
 use std::collections::{HashMap, HashSet};
@@ -12,22 +13,22 @@ use std::thread;
 use anyhow::Result;
 
 use crate::commands::connect::servers;
-use crate::execute::throttle;
+use crate::execute::{checksum, throttle};
 use crate::parallel::{self, finish};
-use crate::plan::cast::wire::Transport;
 use crate::plan::copy::{CopyPlan, Failed, Share};
 use crate::plan::hazards::{self, Facts};
 use crate::plan::job::{CopyJob, Selection};
 use crate::plan::loading::Reading;
+use crate::plan::moment::Method;
 use crate::plan::route::Choice;
 use crate::plan::scope::Scope;
 use crate::plan::table::{Inspected, TENANT_COLUMNS, TablePlan};
 use crate::problem::{Problem, problem};
 use crate::publish::Way;
 use crate::schema::clickhouse::table::TableName;
-use crate::schema::mysql::select::Condition;
 use crate::source::mysql::reading::Split;
 use crate::source::mysql::replica::Replication;
+use crate::source::mysql::witness::Witness;
 use crate::source::{Router, Source};
 use crate::target::history::History;
 use crate::target::lock::Claimed;
@@ -50,13 +51,26 @@ pub struct Surveyed {
     pub blocked: Vec<(Claimed, Problem)>,
 }
 
+/// What the plans are for. A round of `sync` seldom reads a whole scope, and plans that only if it must.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Copy,
+    Sync,
+}
+
 pub fn survey(target: &Target, scopes: &[Claimed]) -> Result<Survey> {
     Survey::take(target, &scopes.iter().map(|scope| scope.target.clone()).collect::<Vec<_>>())
 }
 
 /// The plans alone. Nothing is locked or written.
-pub fn preview(source: &dyn Source, target: &Target, job: &CopyJob, split: Split) -> Result<Plans> {
-    plan(source, target, job, split, |scopes| {
+pub fn preview(
+    source: &dyn Source,
+    witness: Option<&Witness>,
+    target: &Target,
+    job: &CopyJob,
+    purpose: Purpose,
+) -> Result<Plans> {
+    plan(source, witness, target, job, purpose, |scopes| {
         Ok(Surveyed { survey: survey(target, scopes)?, blocked: Vec::new() })
     })
 }
@@ -64,15 +78,18 @@ pub fn preview(source: &dyn Source, target: &Target, job: &CopyJob, split: Split
 /// `prepare` surveys ClickHouse, after whatever must come first: a real run locks and repairs.
 pub fn plan(
     source: &dyn Source,
+    witness: Option<&Witness>,
     target: &Target,
     job: &CopyJob,
-    split: Split,
+    purpose: Purpose,
     prepare: impl FnOnce(&[Claimed]) -> Result<Surveyed>,
 ) -> Result<Plans> {
     let _busy = console::busy("planning");
     let job = &Arc::new(CopyJob { selection: source.resolve(&job.selection)?, ..job.clone() });
     let selection = &job.selection;
     let (sources, surveyed, router, replication) = thread::scope(|scope| -> Result<_> {
+        // Whoever needs this look first hears of its failure.
+        scope.spawn(|| witness.map(|witness| witness.start(false).ok()));
         let router = scope.spawn(|| source.router(job));
         let replication = scope.spawn(|| source.replication());
         let sources = scope.spawn(|| source.tables(selection));
@@ -97,7 +114,7 @@ pub fn plan(
         );
     }
     let tables = inspect::pair(source, target, selection, sources, &surveyed.survey.catalog)?;
-    let planner = Planner { source, target, job, split, surveyed: &surveyed, router: &router };
+    let planner = Planner { source, witness, target, job, purpose, surveyed: &surveyed, router: &router };
     let (mut plans, mut refused) = (Vec::new(), Vec::new());
     for (table, (plan, failed)) in
         tables.iter().zip(parallel::map(&tables, job.jobs, |table| planner.plan(table)))
@@ -157,7 +174,8 @@ struct Planner<'a> {
     source: &'a dyn Source,
     target: &'a Target,
     job: &'a Arc<CopyJob>,
-    split: Split,
+    witness: Option<&'a Witness>,
+    purpose: Purpose,
     surveyed: &'a Surveyed,
     router: &'a Router<'a>,
 }
@@ -226,11 +244,18 @@ impl Planner<'_> {
         if shares.is_empty() {
             return Ok(None);
         }
-        let mut plan = CopyPlan {
+        let plan = CopyPlan {
             scope: Scope::of(&table, shares.iter().flat_map(|share| share.scope.tenants.clone()).collect()),
             table: table.clone(),
             place: source.place().clone(),
             reading: Reading::default(),
+            method: Method::Still,
+            attempt: 0,
+            constants: if job.checksum {
+                checksum::constants(&target.clickhouse, &table)?
+            } else {
+                Vec::new()
+            },
             job: job.clone(),
             work_database: target.work_database.clone(),
             run: target.run.clone(),
@@ -239,7 +264,10 @@ impl Planner<'_> {
             way,
             version,
         };
-        plan.reading = reading(source, &plan, self.split)?;
+        let plan = match self.purpose {
+            Purpose::Copy => method::for_copying(source, self.witness, plan)?,
+            Purpose::Sync => CopyPlan { reading: method::reading(source, &plan, Split::Never)?, ..plan },
+        };
         hazards::disk(&plan, survey.free_bytes)?;
         Ok(Some(plan))
     }
@@ -256,15 +284,4 @@ impl Planner<'_> {
         let route = (self.router)(&plan)?;
         Ok((Arc::new(plan), route))
     }
-}
-
-/// How the source is to read the plan's whole scope.
-pub fn reading(source: &dyn Source, plan: &CopyPlan, split: Split) -> Result<Reading> {
-    let mut reading = source.split(plan.table.source(), &plan.scope, split)?;
-    if plan.route.transport == Transport::Mounted
-        && reading.ranges.iter().any(|range| range.clickhouse().is_none())
-    {
-        reading.ranges = vec![Condition::everything()];
-    }
-    Ok(reading)
 }

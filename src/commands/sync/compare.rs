@@ -7,15 +7,15 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 
 use super::decide::{ChangeSource, RoundPlan};
-use super::round::{Applied, Round, Tally, may_stream};
+use super::round::{Applied, Round, Tally};
 use crate::commands::connect::servers;
-use crate::commands::planning;
+use crate::execute::follow::Keys;
 use crate::execute::load::Staged;
 use crate::execute::{Hooks, checks};
 use crate::parallel;
 use crate::plan::copy::CopyPlan;
 use crate::plan::insert::Insert;
-use crate::plan::loading::Count;
+use crate::plan::moment::Method;
 use crate::plan::program::Program;
 use crate::plan::saved::{Mark, Unsettled};
 use crate::plan::sync::comparison::Comparison;
@@ -24,10 +24,10 @@ use crate::plan::sync::versions::Version;
 use crate::plan::sync::{FullCopy, patch};
 use crate::problem::server_code;
 use crate::row::Row;
+use crate::source::Source;
 use crate::source::mysql::binlog::watch::too_many;
 use crate::source::mysql::catalog;
 use crate::source::mysql::changed::RowKey;
-use crate::source::{ChangeLog, Source};
 use crate::target::Target;
 use crate::target::ledger::unix_seconds;
 
@@ -53,52 +53,66 @@ fn hashed_key(row: &Row) -> Result<(u64, RowKey)> {
 }
 
 /// Looks at a load's rows before they are dropped.
-struct Look<'a, T>(&'a (dyn Fn(&Staged) -> Result<T> + Sync), Mutex<Option<T>>);
+struct Look<'a, T> {
+    source: &'a dyn Source,
+    at: &'a (dyn Fn(&Staged) -> Result<T> + Sync),
+    seen: Mutex<Option<T>>,
+}
 
 impl<T: Send> Hooks for Look<'_, T> {
+    fn source(&self) -> Option<&dyn Source> {
+        Some(self.source)
+    }
+
     fn accept(&self, staged: &Staged) -> Result<()> {
-        *self.1.lock().unwrap() = Some(self.0(staged)?);
+        *self.seen.lock().unwrap() = Some((self.at)(staged)?);
         Ok(())
     }
 }
 
 impl RoundPlan {
-    pub fn comparison(&self, source: &dyn Source, target: &Target, plan: &CopyPlan) -> Result<Comparison> {
-        let (identity, version, reader) = match (&self.changes, source.changes()) {
-            (ChangeSource::Versions(identity, version), ChangeLog::Mysql(reader)) => {
-                (identity, Some(version), reader)
+    /// The plan by which a comparison reads, and the comparison.
+    pub fn comparison(
+        &self,
+        source: &dyn Source,
+        target: &Target,
+        plan: &CopyPlan,
+    ) -> Result<(CopyPlan, Comparison)> {
+        let (identity, version, reader) = match (&self.changes, source.mysql()) {
+            (ChangeSource::Versions(identity, version), Some(mysql)) => {
+                (identity, Some(version), &mysql.reader)
             }
-            (ChangeSource::Binlog(identity, _), ChangeLog::Mysql(reader)) => (identity, None, reader),
+            (ChangeSource::Binlog(identity, _), Some(mysql)) => (identity, None, &mysql.reader),
             _ => unreachable!("only rows with keys in MySQL are compared"),
         };
+        let plan = match self.takes_snapshot() {
+            true => CopyPlan { method: Method::Still, ..plan.clone() }.streamed(),
+            false if plan.job.no_snapshot => CopyPlan { method: Method::NoSnapshot, ..plan.clone() },
+            false => plan.clone().in_one_read(),
+        };
         let cascaded = catalog::cascaded_columns(reader, plan.table.source())?;
-        let mut comparison =
-            Comparison::new(plan, identity, version, &cascaded, servers(source, target)).map_err(FullCopy)?;
-        if !comparison.is_covered {
-            comparison.loading.reading = planning::reading(source, plan, plan.job.split())?;
-        }
-        Ok(comparison)
+        let comparison = Comparison::new(&plan, identity, version, &cascaded, servers(source, target))
+            .map_err(FullCopy)?;
+        Ok((plan, comparison))
     }
 }
 
 impl Round<'_> {
-    pub fn compare(&self, plan: &CopyPlan) -> Result<Applied> {
-        let (keys, comparison) =
-            (self.plan.keys(self.source, plan), self.plan.comparison(self.source, self.target, plan)?);
-        let logged = keys
-            .as_ref()
-            .map(|(keys, pass)| pass.binlog.await_commits().and_then(|()| keys.all()))
-            .transpose()?;
-        let (logged, started) = (logged.unwrap_or_default(), unix_millis());
-        self.run
-            .executor
-            .loader
-            .progress
-            .expect(comparison.loading.reading.estimated_rows.unwrap_or(0) as i64);
+    pub fn compare(&self, planned: &CopyPlan) -> Result<Applied> {
+        let (clickhouse, executor) = (&self.target.clickhouse, &self.run.executor);
+        let (plan, comparison) = &self.plan.comparison(executor.loader.source, self.target, planned)?;
+        let keys = self.plan.keys(self.source, plan);
+        let (logged, started) =
+            (keys.as_ref().map(Keys::all).transpose()?.unwrap_or_default(), unix_millis());
+        executor.loader.progress.expect(comparison.loading.reading.estimated_rows.unwrap_or(0) as i64);
+        // Without a snapshot, the rows are of one moment if no key or version changes until they are read.
+        let is_unheld = self.snapshot.is_none() && !plan.job.no_snapshot;
+        let sum =
+            |staged: &Staged| is_unheld.then(|| clickhouse.row(&Comparison::sum(&staged.loaded))).transpose();
         let found = self.look(&comparison.program(plan), &|staged| {
-            self.differences(plan, &comparison, &logged, staged.staging.rows, started)
+            Ok((self.differences(plan, comparison, &logged, staged.staging.rows, started)?, sum(staged)?))
         });
-        let Differences { changed, keys: read, shares, unsettled } =
+        let (Differences { changed, keys: read, shares, unsettled }, first_sum) =
             found.map_err(|error| match server_code(&error) {
                 Some(MEMORY_LIMIT_EXCEEDED) => {
                     FullCopy::because("ClickHouse has too little memory to compare the keys").into()
@@ -115,37 +129,40 @@ impl Round<'_> {
                 plan.with_shares(is_changed.map(|(share, _)| share.clone()).collect()),
                 &comparison.identity,
             );
-            let loading = patch::loading(
-                &patched,
-                identity,
-                &Vec::from_iter(read.into_values()),
-                may_stream(self.source, plan),
-                "differing",
-            )?;
+            let loading =
+                patch::loading(&patched, identity, &Vec::from_iter(read.into_values()), "differing")?;
             let program = patch::program(&patched, loading, &identity.hashed_rows(changed.into_iter()))?;
-            (counts, published) = self.apply(plan, &program, &|_| Ok(()))?;
+            let is_still =
+                |_: &Staged| match is_unheld && self.look(&comparison.again(plan), &sum)? != first_sum {
+                    true => Err(FullCopy::because(
+                        "the table changed during the round, which no snapshot of ours could hold still",
+                    )
+                    .into()),
+                    false => Ok(()),
+                };
+            (counts, published) = self.apply(plan, &program, &is_still)?;
         }
-        // A key that is not found again was deleted just now, unless MySQL's count says otherwise.
-        let is_short = shares.iter().zip(&counts).any(|([_, read, _], (found, _))| found < read);
-        let recounted =
-            is_short.then(|| self.source.count_shares(plan.table.source(), &plan.scope)).transpose()?;
+        let marks = keys.as_ref().map(|keys| self.marks(keys)).transpose()?;
         let tally = |at: usize| {
             let ([scanned, read, changed], (found, held)) = (shares[at], counts[at]);
-            let is_steady = found < read && recounted.as_ref().is_some_and(|counts| counts[at] == scanned);
-            let mark = keys
-                .as_ref()
-                .map(|(keys, pass)| pass.mark(&[keys.shares[at]]))
-                .or(unsettled.clone().map(Mark::Version));
-            let source = if is_steady { scanned } else { scanned - read + found };
+            let mark = marks.as_ref().map(|marks| marks[at].clone()).or(unsettled.clone().map(Mark::Version));
+            // Only then can a key have gone between the two reads.
+            let source = if plan.method == Method::NoSnapshot { scanned - read + found } else { scanned };
             Tally { changed, source, target: held, held, mark, ..Tally::default() }
         };
-        Ok(Applied { plan: plan.clone(), tallies: (0..shares.len()).map(tally).collect(), published })
+        let method = match plan.method {
+            Method::Still => Method::Snapshot,
+            Method::NoSnapshot => Method::NoSnapshot,
+            _ => Method::Unchanged,
+        };
+        let (tallies, moment) = ((0..shares.len()).map(tally).collect(), self.moment(method, keys.as_ref()));
+        Ok(Applied { plan: planned.clone(), tallies, moment: Some(moment), published })
     }
 
     fn look<T: Send>(&self, program: &Program, at: &(dyn Fn(&Staged) -> Result<T> + Sync)) -> Result<T> {
-        let look = Look(at, Mutex::default());
+        let look = Look { source: self.source, at, seen: Mutex::default() };
         self.run.executor.run(program, &look)?;
-        look.1.into_inner().unwrap().context("the program has no load")
+        look.seen.into_inner().unwrap().context("the program has no load")
     }
 
     /// `logged` are keys that the binlog has shown to have changed.
@@ -244,16 +261,13 @@ impl Round<'_> {
             return Ok(Vec::new());
         }
         let keys: Vec<RowKey> = recent.into_values().collect();
-        let by_key = || {
-            patch::loading(plan, &comparison.identity, &keys, may_stream(self.source, plan), "recent").ok()
-        };
+        let by_key = || patch::loading(plan, &comparison.identity, &keys, "recent").ok();
         let loading = match (keys.len() <= most).then(by_key).flatten() {
             Some(loading) => loading,
             None => {
-                let (reading, transport) =
-                    (planning::reading(self.source, plan, plan.job.split())?, plan.route.transport);
-                let insert = Insert::new(&plan.table, transport, plan.version, plan.place.dialect);
-                let mut scan = plan.loading(plan.prefix().apart("recent"), reading, insert, Count::Not);
+                let insert = Insert::new(&plan.table, plan.route.transport, plan.version, plan.place.dialect);
+                let mut scan =
+                    plan.loading(plan.prefix().apart("recent"), plan.reading.clone(), insert, Method::ByKey);
                 scan.scope.source = scan.scope.source.and(&version.source_between(floor, now));
                 scan
             }

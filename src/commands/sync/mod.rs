@@ -2,7 +2,7 @@
 
 pub mod compare;
 pub mod decide;
-pub mod follow;
+pub mod logged;
 pub mod record;
 pub mod round;
 
@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use self::decide::{Decider, RoundPlan};
-use self::round::{Applied, Reasons, Round};
+use self::round::{Applied, Reasons};
 use crate::commands::copy::{self, Copied, Preview};
-use crate::commands::planning::{self, Plans};
+use crate::commands::planning::{self, Plans, Purpose};
 use crate::commands::run::{Run, statements};
 use crate::plan::copy::{CopyPlan, Failed};
 use crate::plan::job::CopyJob;
@@ -22,7 +22,7 @@ use crate::plan::program::Statement;
 use crate::plan::sync::FullCopy;
 use crate::problem::server_code;
 use crate::source::Source;
-use crate::source::mysql::reading::Split;
+use crate::source::mysql::witness::Witness;
 use crate::target::Target;
 use crate::{cancel, console, parallel};
 
@@ -56,9 +56,10 @@ pub fn round(
     job: &SyncJob,
     report: impl Fn(&Result<Synced, Failed>) + Sync,
 ) -> Result<Vec<Result<Synced, Failed>>> {
-    let (run, plans, mut refused) = Run::start(record::COMMAND, source, target, &job.copy, Split::Never)?;
+    let witness = &Witness::of(source, &job.copy.selection, job.copy.consistent);
+    let (run, plans, mut refused) = Run::start(Purpose::Sync, source, witness.as_ref(), target, &job.copy)?;
     let looked = Instant::now();
-    let decider = Decider { source, target, job, history: &run.history, replication: run.replication };
+    let decider = Decider { source, witness: witness.as_ref(), target, job, history: &run.history };
     let (decided, pruned) = parallel::both(|| decider.decide(&plans), || record::prune(target, &run.history));
     if let Some(error) = pruned.err().filter(|error| server_code(error).is_some()) {
         console::note(&format!("the ledger keeps its rows of old rounds: {error:#}"));
@@ -66,15 +67,15 @@ pub fn round(
     let mut rounds = Vec::new();
     for (plan, round) in plans.iter().zip(decided?) {
         match round {
-            Ok(round) => rounds.push(round),
+            Ok(round) => rounds.push(Mutex::new(round)),
             Err(failed) => refused.push(run.executor.changes.explain(&plan.table.target.name, failed)),
         }
     }
     let mut results: Vec<_> = refused.into_iter().map(Err).inspect(&report).collect();
     let unrecorded = Mutex::default();
     results.extend(run.executor.each(&rounds, |plan| {
-        let started = Instant::now();
-        let done = Round { run: &run, source, target, plan, unrecorded: &unrecorded, started }.run();
+        let (started, mut plan) = (Instant::now(), plan.lock().unwrap());
+        let done = round::run(&run, &mut plan, &unrecorded);
         let lag = looked.elapsed() + Duration::from_secs(run.replication.lag().unwrap_or(0));
         let synced = |done| Synced { done, by: plan.changes.name(), elapsed: started.elapsed(), lag };
         done.into_iter().map(|done| done.map(synced)).inspect(&report).collect()
@@ -106,12 +107,14 @@ pub fn preview(
     target: &Target,
     job: &SyncJob,
 ) -> Result<Vec<Result<RoundPreview, Failed>>> {
-    let Plans { plans, refused, replication, history } =
-        planning::preview(source, target, &job.copy, Split::Never)?;
+    let witness = Witness::of(source, &job.copy.selection, job.copy.consistent);
+    let witness = witness.as_ref();
+    let Plans { plans, refused, history, .. } =
+        planning::preview(source, witness, target, &job.copy, Purpose::Sync)?;
     let mut previews: Vec<_> = refused.into_iter().map(|(_, failed)| Err(failed)).collect();
-    for round in (Decider { source, target, job, history: &history, replication }).decide(&plans)? {
+    for round in (Decider { source, witness, target, job, history: &history }).decide(&plans)? {
         match round {
-            Ok(round) => previews.extend(preview_table(source, target, &round)),
+            Ok(round) => previews.extend(preview_table(source, witness, target, &round)),
             Err(failed) => previews.push(Err(failed)),
         }
     }
@@ -120,11 +123,13 @@ pub fn preview(
 
 fn preview_table(
     source: &dyn Source,
+    witness: Option<&Witness>,
     target: &Target,
     round: &RoundPlan,
 ) -> Vec<Result<RoundPreview, Failed>> {
     let ([by_keys, compared], mut reasons, mut previews) =
-        (round.incremental(), Reasons::of(round), Vec::new());
+        (round.incremental(|_| true), Reasons::default(), Vec::new());
+    reasons.add_undecided(round, |_| true);
     let applying = |plan: &CopyPlan| {
         let program = round.patch(source, plan)?;
         let changed: Vec<u64> = plan.shares.iter().map(|share| round.logged_keys(share)).collect();
@@ -133,8 +138,8 @@ fn preview_table(
         Ok::<_, anyhow::Error>((Work::Apply(changed), statements.unwrap_or_default()))
     };
     let comparing = |plan: &CopyPlan| {
-        let comparison = round.comparison(source, target, plan)?;
-        let mut statements = statements(target, &comparison.program(plan), 0)?;
+        let (plan, comparison) = round.comparison(source, target, plan)?;
+        let mut statements = statements(target, &comparison.program(&plan), 0)?;
         let then = "Find the keys that differ. Their rows are then read again and replaced.";
         statements.insert(statements.len() - 1, Statement::new(comparison.unequal_buckets()).about(then));
         Ok((Work::Compare(comparison.name()), statements))
@@ -157,7 +162,7 @@ fn preview_table(
         compares_content: false,
         statements,
     };
-    match reasons.plan(source, round) {
+    match reasons.plan(source, witness, round) {
         Ok(plan) => previews.extend(
             plan.iter()
                 .flat_map(|plan| copy::preview(source, target, plan))

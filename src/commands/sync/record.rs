@@ -23,6 +23,8 @@ pub struct Last {
     pub seconds: f64,
     /// Whether a round has died since, which may have left changed rows missing.
     pub was_cut_short: bool,
+    /// The server that it read, if that is another than ours.
+    pub other_server: Option<String>,
 }
 
 /// The share's last run, unless the target is no longer what that left. For a tenant it may be a
@@ -48,7 +50,8 @@ pub fn last(plan: &CopyPlan, share: &Share, wanted: &Saved, history: &History) -
         overlapping.into_iter().filter(wrote_later).partition(is_own_round);
     let (found, left, is_own) = (share.facts.old_rows, last.rows, last.tenant.as_deref() == tenant);
     // The count check of a round by the binlog tells expired rows from lost ones.
-    let expired = found < left && plan.expires_rows() && matches!(saved.mark, Some(Mark::Binlog(_)));
+    let expired = found < left && plan.table.expires_rows() && matches!(saved.mark, Some(Mark::Binlog(_)));
+    let has_gtids = matches!(&saved.mark, Some(Mark::Binlog(bookmark)) if !bookmark.gtids.is_empty());
     Err(FullCopy(if saved.format < FORMAT {
         "the position was saved by clickferry 0.1.0, which could miss updates".into()
     } else if saved.format > FORMAT {
@@ -57,8 +60,8 @@ pub fn last(plan: &CopyPlan, share: &Share, wanted: &Saved, history: &History) -
         "another run has replaced some of these rows since the last round".into()
     } else if saved.server != wanted.server && plan.place.is_snapshot {
         "the snapshot has changed".into()
-    } else if saved.server != wanted.server {
-        format!("the position is of another server, {}", last.source_server)
+    } else if saved.server != wanted.server && !has_gtids {
+        of_another_server(&last.source_server)
     } else if plan.table.creates || lineage(&saved.target_uuid) != lineage(&wanted.target_uuid) {
         format!("{target} is not the table that the last round filled")
     } else if saved.plan != wanted.plan || (is_own && last.scope != share.scope.target) {
@@ -66,8 +69,18 @@ pub fn last(plan: &CopyPlan, share: &Share, wanted: &Saved, history: &History) -
     } else if is_own && found != left && died.is_empty() && !expired {
         format!("the counts differ: {target} has {}, and the last round left {}", rows(found), number(left))
     } else {
-        return Ok(Last { mark: saved.mark, seconds: last.seconds, was_cut_short: !died.is_empty() });
+        let other_server = (saved.server != wanted.server).then(|| last.source_server.clone());
+        return Ok(Last {
+            mark: saved.mark,
+            seconds: last.seconds,
+            was_cut_short: !died.is_empty(),
+            other_server,
+        });
     }))
+}
+
+pub fn of_another_server(server: &str) -> String {
+    format!("the position is of another server, {server}")
 }
 
 pub const NO_POSITION: &str = "the last copy of these rows saved no position";

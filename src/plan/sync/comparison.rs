@@ -12,7 +12,7 @@ use crate::plan::columns::{Alias, ColumnPlan, Substitute};
 use crate::plan::copy::CopyPlan;
 use crate::plan::hazards::is_constant;
 use crate::plan::insert::Insert;
-use crate::plan::loading::{Count, Loading, Reading};
+use crate::plan::loading::{Loading, Reading};
 use crate::plan::options::ColumnOptions;
 use crate::plan::program::Program;
 use crate::plan::rules;
@@ -33,8 +33,6 @@ pub struct Comparison {
     pub loading: Loading,
     /// The key, numbered as in that table.
     pub identity: Identity,
-    /// Whether that load reads an index alone, in one range.
-    pub is_covered: bool,
     pub version: Option<Version>,
     /// The columns that tell of a change: the version, and those that a foreign key can change.
     telling: Vec<ColumnPlan>,
@@ -109,22 +107,20 @@ impl Comparison {
             ..table.target.clone()
         };
         let narrow = TablePlan { target, columns, creates: true, added: Vec::new(), ..(**table).clone() };
-        let covering = covering_hint(plan, &narrow);
-        let reading =
-            Reading { hint: covering.clone().unwrap_or(plan.reading.hint.clone()), ..plan.reading.clone() };
+        let hint = covering_hint(plan, &narrow).unwrap_or(plan.reading.hint.clone());
+        let reading = Reading { hint, ..plan.reading.clone() };
         let insert = Insert::new(&narrow, plan.route.transport, 0, servers.source);
         let loading = Loading {
             table: Arc::new(narrow),
             scope: Scope { tenants: Vec::new(), target: "1".into(), source: plan.scope.source.clone() },
             is_exact: true,
-            ..plan.loading(plan.prefix().apart("compared"), reading, insert, Count::Beside)
+            ..plan.loading(plan.prefix().apart("compared"), reading, insert, plan.method)
         };
         let telling = compared.split_off(identity.0.len());
         Ok(Self {
             loading,
             tenant: telling.last().cloned().zip(tenant.cloned()),
             identity: Identity(compared),
-            is_covered: covering.is_some(),
             version: version.map(|_| Version(telling[0].clone())),
             telling,
             target: table.target.live(&plan.scope.target),
@@ -134,6 +130,15 @@ impl Comparison {
     /// Its rows are for the caller to look at, and go nowhere.
     pub fn program(&self, plan: &CopyPlan) -> Program {
         Program::loading(plan, self.loading.clone())
+    }
+
+    /// The same load again. [`Self::sum`] tells whether it has brought the same rows.
+    pub fn again(&self, plan: &CopyPlan) -> Program {
+        Program::loading(plan, Loading { prefix: self.loading.prefix.apart("again"), ..self.loading.clone() })
+    }
+
+    pub fn sum(loaded: &str) -> String {
+        format!("SELECT sum(cityHash64(toString(tuple(*)))) FROM {loaded}")
     }
 
     /// What is compared, for messages.

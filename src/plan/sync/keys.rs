@@ -15,7 +15,8 @@ use crate::source::mysql::changed::{RowKey, is_listable};
 /// Reading a row by its key costs several times as much as reading it in a scan.
 const ROWS_PER_KEY: u64 = 4;
 /// So few keys are always worth applying, and no more than so many are.
-const KEYS: std::ops::RangeInclusive<u64> = 2_000..=300_000;
+const KEYS: std::ops::RangeInclusive<u64> = 2_000..=MOST_KEYS as u64;
+pub const MOST_KEYS: usize = 300_000;
 
 /// With more changed keys than this, a reload is cheaper.
 pub fn most_keys(old_rows: u64) -> usize {

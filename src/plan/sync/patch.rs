@@ -4,10 +4,10 @@ use anyhow::Result;
 
 use super::FullCopy;
 use super::keys::Identity;
-use crate::plan::cast::wire::Transport;
 use crate::plan::copy::CopyPlan;
 use crate::plan::insert::Insert;
-use crate::plan::loading::{Count, Loading, Reading};
+use crate::plan::loading::{Loading, Reading};
+use crate::plan::moment::Method;
 use crate::plan::program::Program;
 use crate::publish::{Publication, Way, versions};
 use crate::schema::mysql::table::Index;
@@ -16,32 +16,24 @@ use crate::source::mysql::changed::{self, RowKey};
 /// A replicated table keeps each delete in Keeper, whose nodes hold a megabyte.
 const LONGEST_REPLICATED_DELETE: usize = 700_000;
 
-/// Reads the scope's rows of these keys. `may_stream` says whether the stream route may be taken for that.
+/// Reads the scope's rows of these keys.
 pub fn loading(
     plan: &CopyPlan,
     identity: &Identity,
     keys: &[RowKey],
-    may_stream: bool,
     purpose: &str,
 ) -> Result<Loading, FullCopy> {
     let ranges = changed::batches(&identity.sources(), keys, plan.place.dialect).ok_or_else(|| {
         FullCopy::because("a changed row has a key that no literal stands for, such as a zero date")
     })?;
-    let mut transport = plan.route.transport;
-    if transport == Transport::Mounted && ranges.iter().any(|range| range.clickhouse().is_none()) {
-        if !may_stream {
-            return Err(FullCopy::because("before 26.7, ClickHouse cannot pass these keys on to MySQL"));
-        }
-        transport = Transport::Binary;
-    }
     let hint = plan.table.source().key().map(Index::hint).unwrap_or_default();
     // Tombstones get the plan's version, and rows the next.
-    let insert = Insert::new(&plan.table, transport, plan.version + 1, plan.place.dialect);
+    let insert = Insert::new(&plan.table, plan.route.transport, plan.version + 1, plan.place.dialect);
     Ok(plan.loading(
         plan.prefix().apart(purpose),
         Reading { hint, ranges, ..Reading::default() },
         insert,
-        Count::Not,
+        Method::ByKey,
     ))
 }
 

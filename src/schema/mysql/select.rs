@@ -12,18 +12,16 @@ use crate::source::mysql::gateway;
 pub struct Condition {
     mysql: Vec<String>,
     clickhouse: Option<Vec<String>>,
-    /// Whether the last term ends a key range at the highest key that there was.
-    capped: bool,
 }
 
 impl Condition {
     pub fn everything() -> Self {
-        Self { mysql: Vec::new(), clickhouse: Some(Vec::new()), capped: false }
+        Self { mysql: Vec::new(), clickhouse: Some(Vec::new()) }
     }
 
     /// Both must be safe beside AND.
     pub fn new(mysql: String, clickhouse: Option<String>) -> Self {
-        Self { mysql: vec![mysql], clickhouse: clickhouse.map(|sql| vec![sql]), capped: false }
+        Self { mysql: vec![mysql], clickhouse: clickhouse.map(|sql| vec![sql]) }
     }
 
     pub fn one_of<S: AsRef<str>>(column: &str, values: &[S]) -> Self {
@@ -39,20 +37,7 @@ impl Condition {
         Self {
             mysql: [&self.mysql[..], &other.mysql].concat(),
             clickhouse: clickhouse.map(|(a, b)| [&a[..], b].concat()),
-            capped: other.capped,
         }
-    }
-
-    /// This one term, as the end of the last key range.
-    pub fn as_cap(&self) -> Self {
-        Self { capped: true, ..self.clone() }
-    }
-
-    /// The rows past the cap, if there is one.
-    pub fn beyond(&self) -> Option<Self> {
-        let last =
-            |terms: &[String]| terms.last().filter(|_| self.capped).map(|term| format!("NOT ({term})"));
-        Some(Self::new(last(&self.mysql)?, self.clickhouse.as_deref().and_then(last)))
     }
 
     /// ` WHERE ...`, or nothing.
@@ -68,12 +53,6 @@ impl Condition {
 
     pub fn clickhouse(&self) -> Option<String> {
         self.clickhouse.as_deref().map(clause)
-    }
-
-    /// ClickHouse's count of the rows that meet it.
-    pub fn count_if(&self) -> Option<String> {
-        let terms = self.clickhouse.as_ref()?;
-        Some(if terms.is_empty() { "count()".into() } else { format!("countIf({})", terms.join(" AND ")) })
     }
 }
 

@@ -67,6 +67,8 @@ pub struct SourceTable {
     pub name: String,
     pub is_view: bool,
     pub system: System,
+    /// Empty for a view, and outside MySQL.
+    pub engine: String,
     pub comment: String,
     /// The optimiser's statistics, which can be a day old.
     pub estimated_rows: u64,
@@ -84,6 +86,11 @@ impl SourceTable {
             System::Mysql => "MySQL",
             System::Iceberg => "Iceberg",
         }
+    }
+
+    /// Whether a transaction sees the table as it was when it began. A view is taken to.
+    pub fn has_snapshots(&self) -> bool {
+        ["", "InnoDB", "RocksDB", "TokuDB"].iter().any(|engine| same_name(engine, &self.engine))
     }
 
     pub fn sql(&self) -> String {

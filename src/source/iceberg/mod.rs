@@ -24,7 +24,7 @@ use crate::schema::mysql::select::{Condition, Select};
 use crate::schema::mysql::table::{Dialect, SourceTable};
 use crate::schema::mysql::types::SourceType;
 use crate::source::mysql::reading::Split;
-use crate::source::{Access, ChangeLog, Mounted, Router, Source, SourcePlace};
+use crate::source::{Access, Mounted, Router, Source, SourcePlace};
 use crate::target::connection::{Connection, Request};
 
 pub struct Iceberg {
@@ -41,6 +41,7 @@ impl Iceberg {
             identity: format!("{} {server}", snapshot.table_uuid),
             server,
             is_snapshot: true,
+            is_direct: false,
             ignores_case: false,
             dialect: Dialect { is_utc: true, has_axis_order: false },
             access: Access::Table(snapshot.mount()),
@@ -100,10 +101,6 @@ impl Source for Iceberg {
 
     fn insert(&self, load: &RangeLoad, adjust: &dyn Fn(Request) -> Request) -> Result<()> {
         adjust(self.request(&load.insert)).rows().map(drop)
-    }
-
-    fn changes(&self) -> ChangeLog<'_> {
-        ChangeLog::Snapshots
     }
 }
 

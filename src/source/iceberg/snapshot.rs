@@ -159,6 +159,7 @@ impl Snapshot {
             name: name.into(),
             is_view: false,
             system: System::Iceberg,
+            engine: String::new(),
             comment: String::new(),
             estimated_rows: 0,
             estimated_bytes: 0,

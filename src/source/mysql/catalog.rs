@@ -10,7 +10,7 @@ use super::direct::classify;
 use super::indexes;
 use super::reader::{Link, Reader, Scan};
 use crate::problem::problem;
-use crate::row::Row;
+use crate::row::{Row, single};
 use crate::schema::clickhouse::syntax;
 use crate::schema::clickhouse::types::TargetType;
 use crate::schema::mysql::quote;
@@ -33,7 +33,7 @@ pub fn tables(reader: &Reader, names: Option<&[String]>) -> Result<Vec<SourceTab
     let [tables, columns, index_parts] = <[_; 3]>::try_from(reader.scan_all(&[
         information(
             "TABLES",
-            &["TABLE_NAME", "TABLE_TYPE", "TABLE_COMMENT", "TABLE_ROWS", "DATA_LENGTH"],
+            &["TABLE_NAME", "TABLE_TYPE", "TABLE_COMMENT", "TABLE_ROWS", "DATA_LENGTH", "ENGINE"],
             &condition,
         ),
         column_scan(&condition),
@@ -134,6 +134,7 @@ fn table(database: &str, row: &Row) -> SourceTable {
         name: row.text(0),
         is_view,
         system: System::Mysql,
+        engine: row.text(5),
         comment: if is_view { String::new() } else { row.text(2) },
         estimated_rows: row.optional(3).unwrap_or(0),
         estimated_bytes: row.optional(4).unwrap_or(0),
@@ -159,23 +160,33 @@ fn column(row: &Row, computed: bool) -> SourceColumn {
     }
 }
 
-/// The types of expressions over a table, as MySQL would send them. No row is read.
-pub fn describe(reader: &Reader, table: &SourceTable, expressions: &[String]) -> Result<Vec<SourceType>> {
-    let select = Select::new(expressions, format!("FROM {}", table.sql()));
-    let sql = select.sql();
+/// The type of an expression over a table, as MySQL would send it. No row is read.
+pub fn describe(reader: &Reader, table: &SourceTable, expression: &str) -> Result<SourceType> {
+    let mut kind = as_sent(reader, table, expression)?;
+    if kind.kind == Kind::Text {
+        // Text is described in the connection's character set, on the way to which a character may be lost.
+        let no_row = format!("FROM (SELECT 1) AS _clickferry LEFT JOIN {} ON FALSE", table.sql());
+        let charset =
+            single(reader.select(&Select::new([format!("CHARSET({expression})")], no_row))?)?.text(0);
+        let own = SourceType { charset: Some(charset).filter(|charset| charset != "binary"), ..kind.clone() };
+        kind = if own.is_unicode() { kind } else { own };
+    }
+    Ok(kind)
+}
+
+fn as_sent(reader: &Reader, table: &SourceTable, expression: &str) -> Result<SourceType> {
+    let sql = Select::new([expression], format!("FROM {}", table.sql())).sql();
     match &reader.link {
         Link::Direct(direct) => direct.run(move |conn| {
             let statement = conn.prep(format!("{sql} LIMIT 0")).map_err(classify)?;
-            Ok(statement.columns().iter().map(result_type).collect())
+            statement.columns().first().map(result_type).context("MySQL described no column")
         }),
         Link::Gateway(gateway) => {
             // Fails with the reason where this ClickHouse passes no statement on.
             reader.select(&Select::new(["1"], "FROM DUAL"))?;
             let function = gateway.path.function(&table.database, &sql);
-            let rows = gateway.run(None, &format!("DESCRIBE {function}"), |request| request)?;
-            let kinds =
-                rows.iter().map(|row| SourceType::seen_by_clickhouse(&TargetType::parse(&row.text(1))));
-            expressions.iter().zip(kinds).map(|(sql, kind)| unambiguous(table, sql, kind)).collect()
+            let row = single(gateway.run(None, &format!("DESCRIBE {function}"), |request| request)?)?;
+            unambiguous(table, expression, SourceType::seen_by_clickhouse(&TargetType::parse(&row.text(1))))
         }
     }
 }

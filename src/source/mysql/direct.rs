@@ -14,6 +14,7 @@ use mysql::prelude::Queryable;
 use mysql::{Conn, DriverError, Error, Value};
 
 use super::endpoint::MysqlEndpoint;
+use super::held::Held;
 use super::login::Login;
 use super::{identity, inherited};
 use crate::problem::{Lost, Rejected, is_lost, server_code};
@@ -27,7 +28,11 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const BROKEN_CONNECTION: [u16; 9] = [1053, 1040, 1203, 1226, 1152, 1158, 1160, 1927, 4031];
 
 #[derive(Clone)]
-pub struct Direct(Arc<Pool>);
+pub struct Direct {
+    pool: Arc<Pool>,
+    /// Set where all work takes turns on one connection, and so reads one snapshot.
+    held: Option<Arc<Held>>,
+}
 
 struct Pool {
     login: Login,
@@ -36,24 +41,60 @@ struct Pool {
     server: OnceLock<String>,
     noted_others: Once,
     idle: Mutex<Vec<Conn>>,
+    losses: AtomicU32,
 }
 
 impl Direct {
     /// `database` is the default one, for names in the config's expressions.
     pub fn new(endpoint: &MysqlEndpoint, database: Option<&str>) -> Self {
-        Self(Arc::new(Pool {
+        let pool = Pool {
             login: Login::new(endpoint, database),
             address: endpoint.address(),
             server: OnceLock::new(),
             noted_others: Once::new(),
             idle: Mutex::default(),
-        }))
+            losses: AtomicU32::new(0),
+        };
+        Self { pool: pool.into(), held: None }
     }
 
-    /// A connection of the caller's own, which nothing watches. It has inherited no setting that
-    /// changes a result, and leads to the same server as every other one of this run.
-    pub fn connect(&self) -> Result<Conn> {
-        let Pool { login, address, server, noted_others, .. } = &*self.0;
+    /// Opens a snapshot, in which all work of the result is done. It ends with the last clone.
+    pub fn snapshot(&self) -> Result<Self> {
+        let conn = retry::when_lost(|| {
+            let direct = self.clone();
+            self.run(move |conn| {
+                results(conn, Held::BEGIN)?;
+                Ok(std::mem::replace(conn, direct.spare()?))
+            })
+        })?;
+        let pool = self.pool.clone();
+        let held = Held::new(conn, move |conn| pool.idle.lock().unwrap().push(conn));
+        Ok(Self { held: Some(held.into()), ..self.clone() })
+    }
+
+    pub fn is_snapshot(&self) -> bool {
+        self.held.is_some()
+    }
+
+    /// How often a connection has been lost so far. A restart of the server adds to that.
+    pub fn losses(&self) -> u32 {
+        self.pool.losses.load(Ordering::Relaxed)
+    }
+
+    fn note_loss(&self) {
+        self.pool.losses.fetch_add(1, Ordering::Relaxed);
+        self.pool.idle.lock().unwrap().clear();
+    }
+
+    /// An idle connection, or else a new one.
+    pub fn spare(&self) -> Result<Conn> {
+        let idle = self.pool.idle.lock().unwrap().pop();
+        idle.map_or_else(|| self.connect(), Ok)
+    }
+
+    /// A new connection. It has inherited no setting that changes a result, and leads to the same server as every other one of this run.
+    fn connect(&self) -> Result<Conn> {
+        let Pool { login, address, server, noted_others, .. } = &*self.pool;
         let set_up = format!("{};\nSELECT {}", inherited::reset_sql(), identity::SQL);
         for _ in 0..identity::TRIES {
             let mut conn = login.open()?;
@@ -78,23 +119,31 @@ impl Direct {
         let (sender, receiver) = sync_channel(1);
         let connection_id = Arc::new(AtomicU32::new(0));
         let (direct, id) = (self.clone(), connection_id.clone());
+        self.held.iter().for_each(|held| held.take_turn());
         thread::spawn(move || {
             let outlet = Outlet(sender);
-            let idle = direct.0.idle.lock().unwrap().pop();
-            let result = idle.map_or_else(|| direct.connect(), Ok).and_then(|mut conn| {
+            let run = |conn: &mut Conn| {
                 id.store(conn.connection_id(), Ordering::Relaxed);
-                work(&mut conn, &outlet)?;
-                // A task that was dropped may be about to kill this connection.
-                if id.swap(FINISHED, Ordering::Relaxed) != ABANDONED {
-                    direct.0.idle.lock().unwrap().push(conn);
+                work(conn, &outlet)
+            };
+            let report = |result: Result<()>| {
+                id.store(FINISHED, Ordering::Relaxed);
+                if result.as_ref().is_err_and(is_lost) {
+                    direct.note_loss();
                 }
-                Ok(())
-            });
-            id.store(FINISHED, Ordering::Relaxed);
-            if result.as_ref().is_err_and(is_lost) {
-                direct.0.idle.lock().unwrap().clear();
+                outlet.0.send(result.map(|()| None)).ok();
+            };
+            match &direct.held {
+                Some(held) => held.lend(run, report),
+                None => report(direct.spare().and_then(|mut conn| {
+                    run(&mut conn)?;
+                    // A task that was dropped may be about to kill this connection.
+                    if id.swap(FINISHED, Ordering::Relaxed) != ABANDONED {
+                        direct.pool.idle.lock().unwrap().push(conn);
+                    }
+                    Ok(())
+                })),
             }
-            outlet.0.send(result.map(|()| None)).ok();
         });
         Task { direct: self.clone(), receiver, connection_id, heard: Instant::now(), misses: 0 }
     }
@@ -211,19 +260,37 @@ impl<T> Task<T> {
         };
         (self.heard, self.misses) = (Instant::now(), if working { 0 } else { self.misses + 1 });
         if self.misses == 2 {
-            self.direct.0.idle.lock().unwrap().clear();
+            self.direct.note_loss();
             return Err(Lost("the connection to MySQL fell silent".into()).into());
         }
         Ok(())
     }
 }
 
+impl<T> Task<T> {
+    /// Ends the statement and spares its connection. False if the work does not end soon.
+    fn break_off(&self, id: u32) -> bool {
+        let deadline = Instant::now() + PATIENCE;
+        self.direct.aside(format!("KILL QUERY {id}"));
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            if let Ok(Ok(None) | Err(_)) = self.receiver.recv_timeout(left) {
+                return true;
+            }
+        }
+        false
+    }
+}
+
 impl<T> Drop for Task<T> {
     fn drop(&mut self) {
         let id = self.connection_id.swap(ABANDONED, Ordering::Relaxed);
-        if id != 0 && id != FINISHED {
+        // Other work may yet need the snapshot, unless its link is dead or the run is ending.
+        let may_spare = self.direct.is_snapshot() && self.misses < 2 && !cancel::signalled();
+        let has_ended = id == FINISHED || (may_spare && self.break_off(id));
+        if !has_ended && id != 0 {
             self.direct.aside(format!("KILL {id}"));
         }
+        self.direct.held.iter().for_each(|held| held.end_turn(has_ended));
     }
 }
 

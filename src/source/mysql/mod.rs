@@ -7,6 +7,7 @@ pub mod connect;
 pub mod direct;
 pub mod endpoint;
 pub mod gateway;
+mod held;
 pub mod identity;
 pub mod indexes;
 pub mod inherited;
@@ -21,13 +22,14 @@ pub mod rows;
 pub mod selection;
 pub mod server;
 pub mod spellings;
+pub mod stamp;
 pub mod variables;
+pub mod witness;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 
-use self::direct::Direct;
 use self::endpoint::MysqlEndpoint;
 use self::gateway::Gateway;
 use self::reader::Reader;
@@ -47,10 +49,11 @@ use crate::schema::mysql::quote;
 use crate::schema::mysql::select::{Condition, Select};
 use crate::schema::mysql::table::{Dialect, SourceTable};
 use crate::schema::mysql::types::SourceType;
-use crate::source::{Access, ChangeLog, Mounted, Router, Source, SourcePlace};
+use crate::source::{Access, Mounted, Router, Source, SourcePlace};
 use crate::target::connection::{Connection, Request, query_prefix};
 
 /// A MySQL server, reached directly, through ClickHouse, or both.
+#[derive(Clone)]
 pub struct Mysql {
     pub endpoint: MysqlEndpoint,
     pub reader: Reader,
@@ -70,6 +73,7 @@ impl Mysql {
             server: server.name.clone(),
             identity: server.identity.clone(),
             is_snapshot: false,
+            is_direct: not_direct.is_none(),
             ignores_case: server.ignores_case,
             dialect: Dialect { is_utc: server.is_utc(), has_axis_order: server.is_mysql_8() },
             access: Access::Mysql(gateway.path.clone()),
@@ -117,7 +121,7 @@ impl Source for Mysql {
     }
 
     fn describe(&self, table: &SourceTable, expression: &str) -> Result<SourceType> {
-        Ok(catalog::describe(&self.reader, table, &[quote::expression(expression)])?.remove(0))
+        catalog::describe(&self.reader, table, &quote::expression(expression))
     }
 
     fn router(&self, job: &CopyJob) -> Router<'_> {
@@ -145,12 +149,8 @@ impl Source for Mysql {
         self.gateway.run(load.mount.as_ref(), &load.insert, adjust).map(drop)
     }
 
-    fn direct(&self) -> Option<&Direct> {
-        self.reader.direct()
-    }
-
-    fn changes(&self) -> ChangeLog<'_> {
-        ChangeLog::Mysql(&self.reader)
+    fn mysql(&self) -> Option<&Mysql> {
+        Some(self)
     }
 
     fn other_spellings(

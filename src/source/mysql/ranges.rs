@@ -75,27 +75,24 @@ struct Cell {
 }
 
 impl Splitter<'_> {
-    /// At most `wanted` conditions that never overlap, and cover every key, or all up to today's last.
+    /// At most `wanted` conditions that never overlap, and cover every key.
     pub fn split(&self, wanted: usize) -> Result<Vec<Condition>> {
-        let (cuts, last) = match self.reader.tables_only() {
+        let cuts = match self.reader.tables_only() {
             Some(_) => self.even_cuts(wanted)?,
             None => self.balanced_cuts(wanted)?,
         };
         let starts = cuts.iter().map(|cut| self.key.compare(">=", cut));
         let ends = cuts.iter().map(|cut| self.key.compare("<", cut));
-        // MySQL tests a bound on every row, which under a collation is slow. Nor do new text keys come last.
-        let last = last.filter(|last| !matches!(last[0], Part::Text(_) | Part::Bytes(_)));
-        let top = last.map_or_else(Condition::everything, |last| self.key.compare("<=", &last).as_cap());
-        let starts = std::iter::once(Condition::everything()).chain(starts);
-        Ok(starts.zip(ends.chain([top])).map(|(start, end)| start.and(&end)).collect())
+        let open = || [Condition::everything()].into_iter();
+        Ok(open().chain(starts).zip(ends.chain(open())).map(|(start, end)| start.and(&end)).collect())
     }
 
-    fn balanced_cuts(&self, wanted: usize) -> Result<(Vec<Point>, Option<Point>)> {
+    fn balanced_cuts(&self, wanted: usize) -> Result<Vec<Point>> {
         let everything = Condition::everything();
         let ends = self.reader.select_all(&[self.edge(&everything, ""), self.edge(&everything, " DESC")])?;
         let mut ends = ends.iter().map(|rows| self.key.point(rows.first()?));
         let (Some(Some(first)), Some(Some(last))) = (ends.next(), ends.next()) else {
-            return Ok((Vec::new(), None));
+            return Ok(Vec::new());
         };
         let mut cells = vec![Cell { first, last: Some(last.clone()), weight: 1 }];
         for _ in 0..ROUNDS {
@@ -123,7 +120,7 @@ impl Splitter<'_> {
             }
             cells = self.weighed(firsts)?;
         }
-        Ok((even_shares(cells, wanted), Some(last)))
+        Ok(even_shares(cells, wanted))
     }
 
     fn from(&self, condition: &Condition) -> String {
@@ -200,10 +197,10 @@ impl Splitter<'_> {
     }
 
     /// Where no statement can reach MySQL: equal steps of an integer, whose ends ClickHouse finds.
-    fn even_cuts(&self, wanted: usize) -> Result<(Vec<Point>, Option<Point>)> {
+    fn even_cuts(&self, wanted: usize) -> Result<Vec<Point>> {
         let first = self.key.columns[0];
         if first.kind.integer().is_none() {
-            return Ok((Vec::new(), None));
+            return Ok(Vec::new());
         }
         let name = crate::schema::clickhouse::quote::name(&first.name);
         let ends = single(self.reader.with_mounted(self.table, &|mount| {
@@ -211,9 +208,9 @@ impl Splitter<'_> {
         })?)?;
         let [Some(low), Some(high)] = [0, 1].map(|at| ends.optional(at).map(|end| vec![Part::Integer(end)]))
         else {
-            return Ok((Vec::new(), None));
+            return Ok(Vec::new());
         };
-        Ok((self.key.between(&low, &high, wanted as u32 - 1), Some(high)))
+        Ok(self.key.between(&low, &high, wanted as u32 - 1))
     }
 }
 

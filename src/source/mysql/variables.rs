@@ -25,7 +25,8 @@ impl Variables {
 /// The first question on a link. It is asked once: a server that is down should be reported soon.
 /// It reads the session's values, since `init_connect` can set them in ways that no text shows.
 pub fn server(link: &Link) -> Result<MysqlServer> {
-    let general = ["version", "system_time_zone", "lower_case_table_names"];
+    let general =
+        ["version", "system_time_zone", "lower_case_table_names", "innodb_version", "innodb_read_only"];
     let names = [&general[..], &identity::VARIABLES, &inherited::VARIABLES, &inherited::MEANING].concat();
     let session = Variables(read(link, "session_variables", "SESSION VARIABLES", &names)?);
     inherited::require_whole_results(&session)?;

@@ -137,7 +137,7 @@ fn a_tenant_column_that_changes_on_its_way() {
     let orders = Orders::new();
     let altering = Cli::new(&orders).config("tables.orders.columns.org_id.from = 'org_id + (RAND() < 0.5)'");
     orders.keeps(|| {
-        let refusal = altering.run(&format!("{COPY_TENANT} --allow-shrink"));
+        let refusal = altering.run(&format!("{COPY_TENANT} --allow-shrink --route stream"));
         refusal.refused().says("would not belong to the tenant");
         assert!(hint(&refusal).contains("an expression that alters it"), "{refusal}");
     });

@@ -12,7 +12,7 @@ use super::orders::{
     signal, signal_process,
 };
 use crate::support::{
-    CLICKHOUSE_URL, Cli, MYSQL_URL, Running, assert_no_staging, clickhouse_tables, database, wait_until,
+    CLICKHOUSE_URL, MYSQL_URL, Running, assert_no_staging, clickhouse_tables, database, wait_until,
 };
 
 fn mysql_statements(orders: &Orders) -> String {
@@ -241,14 +241,12 @@ fn resume_reuses_finished_ranges_and_a_plain_rerun_does_not() {
             drop(gate.caught(cli.spawn(SLOW_COPY)));
             gate.cut();
         };
-        die_in_the_second_range();
+        orders.refreshes(TENANT, || {
+            die_in_the_second_range();
+            orders.mysql("UPDATE orders SET version = 3 WHERE id % 100 = 0");
+            cli.run(&format!("{COPY_TENANT} --resume")).ok().says("s old").says("4 rows from the binlog");
+        });
         orders.change_source();
-        cli.run(&format!("{COPY_TENANT} --resume")).ok().says("s old");
-        let versions = "SELECT groupUniqArray(version) = [2, 3] OR groupUniqArray(version) = [3, 2],
-                        count(), uniqExact(id) FROM orders WHERE org_id = 1";
-        assert_eq!(orders.clickhouse(versions), "1\t400\t400");
-        assert_no_staging(&orders);
-
         orders.refreshes(TENANT, || {
             die_in_the_second_range();
             orders.change_source();
@@ -286,7 +284,7 @@ fn resume_starts_over_when_the_plan_has_changed() {
 /// No known input gives such ranges, so they are written into the label that `--resume` reads.
 #[test]
 fn ranges_that_overlap_or_leave_a_gap_do_not_pass_for_a_live_source() {
-    for (shift, one_tunnel) in [("+ 30", false), ("- 30", false), ("+ 30", true)] {
+    for shift in ["+ 30", "- 30"] {
         let orders = Orders::new();
         let (gate, cli) = orders.gated("server");
         orders.keeps(|| {
@@ -299,8 +297,11 @@ fn ranges_that_overlap_or_leave_a_gap_do_not_pass_for_a_live_source() {
                    replaceAll(comment, '>= ', '>= 0 {shift} + '), '$$') {finished} FORMAT TSVRaw"
             ));
             orders.clickhouse(&alter);
-            let cli = if one_tunnel { Cli::one_tunnel(&orders) } else { orders.cli("server") };
-            cli.run(&format!("{COPY_TENANT} --resume")).refused().says("where MySQL counts 400");
+            orders
+                .cli("server")
+                .run(&format!("{COPY_TENANT} --resume"))
+                .refused()
+                .says("where MySQL counts 400");
         });
     }
 }

@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use clickferry_sandbox::{Pair, Sandbox};
+use clickferry_sandbox::Pair;
 use mysql::prelude::Queryable;
 
-use super::gate::{Gate, Moment};
+use super::gate::Moment;
 use super::orders::{
-    COPY_TENANT, EVERYTHING, LOAD, Orders, SHARED_PARTS, SLOW_COPY, Step, TENANT, on_both_routes, repeating,
+    COPY_TENANT, EVERYTHING, LOAD, Orders, SLOW_COPY, Step, TENANT, on_both_routes, repeating,
 };
-use crate::servers::OLDEST;
-use crate::support::{CLICKHOUSE_URL, Cli, assert_no_staging, database};
+use crate::support::{assert_no_staging, database};
 
 /// Sends `statement(1)`, `statement(2)` and so on to MySQL for as long as the action takes.
 fn while_writing<T>(pair: &Pair, statement: fn(u64) -> String, action: impl FnOnce() -> T) -> T {
@@ -42,7 +41,7 @@ fn a_copy_finishes_while_rows_are_added_inside_and_above_its_ranges() {
 }
 
 #[test]
-fn a_range_that_changed_once_is_loaded_again() {
+fn rows_that_go_before_the_load_fail_nothing() {
     let orders = Orders::new();
     let (gate, cli) = orders.gated("server");
     orders.refreshes(TENANT, || {
@@ -63,23 +62,8 @@ fn rows_that_go_between_the_count_and_the_load_of_their_range_fail_nothing() {
         let run = gate.caught(cli.spawn(SLOW_COPY));
         orders.mysql("DELETE FROM orders WHERE id BETWEEN 1101 AND 1130");
         gate.release();
-        run.wait().ok().says("changing");
+        run.wait().ok().says("10 rows from the binlog read again");
     });
-}
-
-#[test]
-fn nor_do_they_where_clickhouse_counts_the_ranges_itself() {
-    let orders = Orders::with_target(Pair::new(&Sandbox::shared().mysql, &OLDEST), SHARED_PARTS);
-    let gate = Gate::start(OLDEST.port());
-    let cli = Cli::one_tunnel(&orders).env(CLICKHOUSE_URL, orders.clickhouse_url_at(gate.port()));
-    orders.refreshes(TENANT, || {
-        gate.stop_later(Moment::Before, LOAD, 1);
-        let run = gate.caught(cli.spawn(SLOW_COPY));
-        orders.mysql("DELETE FROM orders WHERE id BETWEEN 1101 AND 1130");
-        gate.release();
-        run.wait().ok().says("changing");
-    });
-    assert!(gate.count("countIf(`id` >= ") > 0);
 }
 
 #[test]
@@ -89,7 +73,7 @@ fn a_source_that_is_emptied_during_the_copy_is_refused() {
         let (gate, cli) = orders.gated(route);
         orders.keeps(|| {
             gate.stop(Moment::After, "CREATE TABLE");
-            let run = gate.caught(cli.spawn(COPY_TENANT));
+            let run = gate.caught(cli.spawn(SLOW_COPY));
             orders.mysql("DELETE FROM orders");
             gate.release();
             run.wait().refused().says("--allow-shrink");

@@ -55,20 +55,24 @@ fn a_sync_goes_on_from_a_copy() {
 }
 
 #[test]
-fn also_where_the_server_shows_no_commit_in_progress() {
+fn also_where_a_commit_was_logged_before_the_copy_and_became_visible_after_it() {
     let pair = items_on(Mysql::builder().version("mariadb"));
     let sync = Syncer::new(&pair, "--table items --tenant 1", "");
-    for is_late in [false, true] {
-        sync.cli.run("copy --create --table items --tenant 1").ok();
-        pair.mysql("UPDATE items SET amount = amount + 1 WHERE id = 2");
-        if is_late {
-            // To the round, a commit that was logged before the copy's position looks like this.
-            pair.mysql("SET sql_log_bin = 0; UPDATE items SET amount = -1 WHERE id = 4");
-            sync.copies("may have been committed after the position");
-        } else {
-            sync.applies(1);
-        }
-    }
+    // It waits for a replica that does not exist.
+    pair.mysql(
+        "SET GLOBAL rpl_semi_sync_master_wait_point = 'AFTER_SYNC', GLOBAL rpl_semi_sync_master_timeout = 600000,
+           GLOBAL rpl_semi_sync_master_enabled = 1",
+    );
+    std::thread::scope(|scope| {
+        scope.spawn(|| pair.mysql("UPDATE items SET amount = -1 WHERE id = 4"));
+        let waiting = "SELECT COUNT(*) FROM information_schema.PROCESSLIST WHERE STATE LIKE '%semi-sync%'";
+        crate::support::wait_until("the commit waits", || pair.mysql_value(waiting) != "0");
+        let copied = sync.cli.run("copy --create --table items --tenant 1");
+        pair.mysql("SET GLOBAL rpl_semi_sync_master_enabled = 0");
+        copied.ok();
+    });
+    assert_eq!(pair.clickhouse("SELECT amount FROM items WHERE id = 4"), "4");
+    sync.copies("may have been committed after the position");
 }
 
 #[test]

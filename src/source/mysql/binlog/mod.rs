@@ -1,8 +1,8 @@
 //! MySQL's binlog, as a list of the keys that changed. No value of a row is taken from it.
 
+mod gtid;
 mod image;
-pub mod scan;
-pub mod stamp;
+mod scan;
 pub mod statement;
 pub mod table;
 mod value;
@@ -12,10 +12,10 @@ pub mod watch;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use self::stamp::Stamp;
+use super::stamp::Stamp;
 use crate::problem::{Problem, ProblemKind, problem, server_code};
 use crate::retry;
 use crate::source::mysql::direct::Direct;
@@ -24,6 +24,7 @@ use crate::source::mysql::replica::Replication;
 use crate::source::mysql::variables;
 
 const SYNTAX_ERROR: u32 = 1064;
+const ACCESS_DENIED: [u32; 2] = [1045, 1227];
 pub const GRANT: &str = "GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.*";
 const OR_VERSIONS: &str = "or use --version-column";
 
@@ -39,6 +40,13 @@ pub struct Position {
     pub file_begun: u32,
 }
 
+impl Position {
+    /// Files are numbered in their names.
+    pub fn is_after(&self, file: &str, offset: u64) -> bool {
+        (self.file.len(), self.file.as_str(), self.offset) > (file.len(), file, offset)
+    }
+}
+
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.offset)
@@ -46,7 +54,7 @@ impl fmt::Display for Position {
 }
 
 /// Where a scope goes on from in the binlog, and what must be known of the time before.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bookmark {
     #[serde(flatten)]
     pub position: Position,
@@ -55,6 +63,12 @@ pub struct Bookmark {
     pub unrelated_xa: Vec<String>,
     /// Whether all that was logged by then was known to be visible before the rows were read.
     pub awaited: bool,
+    /// Where the server has GTIDs, which also hold on its replicas: those logged by then, and those
+    /// of which the rows that were read may hold changes.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub gtids: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub gtids_read: String,
 }
 
 /// A binlog that holds every change of rows, and that we may read.
@@ -66,8 +80,10 @@ pub struct Binlog {
     logs_cascades: bool,
     ignores_case: bool,
     commit_delay_micros: u64,
-    /// Whether [`Self::await_commits`] has returned.
-    awaited: Arc<Mutex<bool>>,
+    is_mariadb: bool,
+    has_gtids: bool,
+    /// The last end that was looked up, for when its file was begun.
+    known_end: Arc<Mutex<Position>>,
 }
 
 impl Binlog {
@@ -86,6 +102,7 @@ impl Binlog {
             "log_replica_updates",
             "log_slave_updates",
             "gtid_slave_pos",
+            "gtid_mode",
             "binlog_order_commits",
             "binlog_group_commit_sync_delay",
             "innodb_native_foreign_keys",
@@ -135,9 +152,10 @@ impl Binlog {
             );
         }
         if is_replica && get("log_replica_updates") != "ON" && get("log_slave_updates") != "ON" {
+            let name = if variables.contains_key("log_replica_updates") { "replica" } else { "slave" };
             return unusable(
                 "this replica does not log the updates that it applies",
-                "turn on log_replica_updates",
+                &format!("turn on log_{name}_updates"),
             );
         }
         let binlog = Self {
@@ -145,10 +163,37 @@ impl Binlog {
             ordered_commits: get("binlog_order_commits") != "OFF",
             logs_cascades: get("innodb_native_foreign_keys") == "OFF" && !is_replica,
             ignores_case: get("lower_case_table_names") != "0",
-            awaited: Arc::default(),
+            is_mariadb: reader.server.is_mariadb(),
+            has_gtids: reader.server.is_mariadb() || get("gtid_mode") == "ON",
+            known_end: Arc::default(),
             commit_delay_micros: get("binlog_group_commit_sync_delay").parse().unwrap_or(0),
         };
-        Ok(binlog)
+        match binlog.end() {
+            Err(error) if server_code(&error).is_some_and(|code| ACCESS_DENIED.contains(&code)) => {
+                Err(lacks_grant("the MySQL user lacks REPLICATION SLAVE, which the binlog needs".into()))
+            }
+            Err(error) if server_code(&error).is_some() => unusable(
+                &format!("the binlog cannot be read ({error:#})"),
+                "connect to MySQL itself, not to a proxy",
+            ),
+            other => other.map(|_| binlog),
+        }
+    }
+
+    /// Where the log ends now.
+    pub fn end(&self) -> Result<Position> {
+        let (file, offset) = self.files()?.pop().context("MySQL lists no binlog file")?;
+        let mut known = self.known_end.lock().unwrap();
+        let is_known = known.file == file && known.offset <= offset;
+        let file_begun = if is_known { known.file_begun } else { self.file_begun(&file)? };
+        *known = Position { file, offset, file_begun };
+        Ok(known.clone())
+    }
+
+    /// The end, once all that was logged by then is visible; or without `awaited`, if that takes long.
+    pub fn settled_end(&self) -> Result<Bookmark> {
+        let (gtids, position) = (self.logged_gtids()?, self.end()?);
+        Ok(Bookmark { awaited: self.await_commits(&position)?, position, gtids, ..Bookmark::default() })
     }
 
     /// Each file with its size, oldest first. The last size is where the log ends.
@@ -160,10 +205,7 @@ impl Binlog {
 
 /// Fails, with the fix, unless this server's binlog can be followed.
 pub fn check(reader: &Reader) -> Result<Binlog> {
-    let binlog = Binlog::open(reader, crate::source::mysql::replica::replication(reader)?)?;
-    let scanned = binlog.scan(Vec::new())?;
-    scanned.end.map_err(lacks_grant)?;
-    Ok(binlog)
+    Binlog::open(reader, crate::source::mysql::replica::replication(reader)?)
 }
 
 fn lacks_grant(cause: String) -> anyhow::Error {

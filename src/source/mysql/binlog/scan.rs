@@ -1,9 +1,9 @@
-//! One pass over the binlog, for any number of scopes, up to where it ends now.
+//! One pass over the binlog, for any number of scopes, up to some position.
 
 use std::collections::HashMap;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use mysql::binlog::events::{Event, EventData, FormatDescriptionEvent, RowsEventData, TableMapEvent};
 use mysql::binlog::{EventFlags, EventType};
 use mysql::prelude::Queryable;
@@ -13,74 +13,92 @@ use super::image::{Image, Layout};
 use super::statement::Statement;
 use super::table::Parent;
 use super::value::little_endian;
-use super::watch::{Seen, Watch};
-use super::{Binlog, Position, Reason};
+use super::watch::{MOST_BYTES, Seen, TOO_MANY_BYTES, Watch};
+use super::{Binlog, Position};
 use crate::cancel::{self, Interrupted};
-use crate::problem::{is_lost, server_code};
+use crate::problem::is_lost;
 use crate::retry;
 use crate::source::mysql::direct::classify;
 
-/// The keys of all scopes together take no more memory than this.
-const MOST_BYTES: usize = 48 << 20;
-/// How many of the last events may be of unfinished commits, where commits keep no order.
-const UNORDERED_COMMITS: usize = 200;
-const ACCESS_DENIED: [u32; 2] = [1045, 1227];
 /// MariaDB's annotations, checkpoints, transaction ids and start of encryption.
 const MARIADB_NOTES: std::ops::RangeInclusive<u8> = 160..=164;
-const MARIADB_TRANSACTION: u8 = 162;
+pub(super) const MARIADB_TRANSACTION: u8 = 162;
 const MARIADB_COMPRESSED_ROWS: std::ops::RangeInclusive<u8> = 166..=171;
 
-pub struct Scanned {
-    /// One for each watch.
-    pub seen: Vec<Seen>,
-    /// How far the pass came, or why there was none.
-    pub end: Result<Position, Reason>,
-}
+pub(super) const FIRST_EVENT: u64 = 4;
+const TOO_LARGE: &str = "a binlog file is larger than 4 GiB";
 
 /// A file's place in the list, and an offset in that file.
 type Place = (usize, u64);
 
 impl Binlog {
-    pub fn scan(&self, watches: Vec<Watch>) -> Result<Scanned> {
-        let unreadable = |error: &anyhow::Error| !is_lost(error) && !error.is::<Interrupted>();
-        let error = match retry::when_lost(|| self.pass(watches.clone())) {
-            Err(error) if unreadable(&error) => error,
-            other => return other,
-        };
-        let gap = match server_code(&error) {
-            Some(code) if ACCESS_DENIED.contains(&code) => {
-                "the MySQL user lacks REPLICATION SLAVE, which the binlog needs".into()
+    /// What each watch sees from its position on, up to `until`.
+    pub fn scan(&self, watches: Vec<Watch>, until: &Position) -> Result<Vec<Seen>> {
+        if watches.iter().all(|watch| watch.from == *until) {
+            return Ok(watches.iter().map(Watch::start).collect());
+        }
+        match retry::when_lost(|| self.pass(watches.clone(), until)) {
+            Err(error) if !is_lost(&error) && !error.is::<Interrupted>() => {
+                let gap = format!("the binlog cannot be read from the saved position ({error:#})");
+                Ok(watches.iter().map(|_| Seen { gap: Some(gap.clone()), ..Seen::default() }).collect())
             }
-            _ => format!("the binlog cannot be read from the saved position ({error:#})"),
-        };
-        let end = if watches.is_empty() { Err(gap.clone()) } else { self.scan(Vec::new())?.end };
-        let seen = watches.iter().map(|_| Seen { gap: Some(gap.clone()), ..Seen::default() });
-        Ok(Scanned { seen: seen.collect(), end })
+            other => other,
+        }
     }
 
-    fn pass(&self, watches: Vec<Watch>) -> Result<Scanned> {
-        let (files, binlog) = (self.files()?, self.clone());
-        let end = (files.len().saturating_sub(1), files.last().context("MySQL lists no binlog file")?.1);
+    /// Hands `read` the events that a request asks for, up to the log's end. `preparation` adds
+    /// to a SET before it.
+    pub(super) fn dump<T: Send + 'static>(
+        &self,
+        preparation: String,
+        request: BinlogRequest<'static>,
+        read: impl FnOnce(&mut dyn Iterator<Item = Result<Event>>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let direct = self.direct.clone();
         let mut task = self.direct.start(move |conn, outlet| {
-            let mut pass = Pass::new(&binlog, watches, &files);
-            let start = pass.open().map(|(from, ..)| *from).min().unwrap_or(end);
-            let offset = u32::try_from(start.1).ok().filter(|_| u32::try_from(end.1).is_ok());
-            // No replica has the server id 0, so none is thrown off.
-            let request = BinlogRequest::new(0)
-                .with_filename(files[start.0].0.as_bytes())
-                .with_pos(offset.context("a binlog file is larger than 4 GiB")?)
-                .with_flags(BinlogDumpFlags::BINLOG_DUMP_NON_BLOCK);
             // Else MariaDB rewrites its events for an old replica, and fails at those of XA.
-            conn.query_drop("SET @mariadb_slave_capability = 4").map_err(classify)?;
+            conn.query_drop(format!("SET @mariadb_slave_capability = 4{preparation}")).map_err(classify)?;
             // The stream uses its connection up, and the pool gets another.
-            let stream = std::mem::replace(conn, binlog.direct.connect()?).get_binlog_stream(request);
-            let (mut file_begun, mut heard) = (None, Instant::now());
-            pass.at = start;
-            for event in stream.map_err(classify)? {
-                let event = event.map_err(classify)?;
-                // Each file starts with one, which is also sent first wherever the stream starts.
-                if event.header().event_type() == Ok(EventType::FORMAT_DESCRIPTION_EVENT) {
-                    if file_begun.replace(event.header().timestamp()).is_some() {
+            let request = request.with_flags(BinlogDumpFlags::BINLOG_DUMP_NON_BLOCK);
+            let stream = std::mem::replace(conn, direct.spare()?).get_binlog_stream(request);
+            let mut heard = Instant::now();
+            let result = read(&mut stream.map_err(classify)?.map(|event| {
+                if heard.elapsed() > cancel::TICK {
+                    outlet.send(None)?;
+                    heard = Instant::now();
+                }
+                event.map_err(classify)
+            }));
+            outlet.send(Some(result?))
+        });
+        let mut result = None;
+        while let Some(message) = task.next()? {
+            result = message;
+        }
+        result.context("MySQL sent no binlog")
+    }
+
+    pub(super) fn file_begun(&self, file: &str) -> Result<u32> {
+        retry::when_lost(|| {
+            self.dump(String::new(), request(file, FIRST_EVENT)?, |events| {
+                let mut starts = events.filter(|event| event.as_ref().map_or(true, starts_file));
+                Ok(starts.next().context("MySQL sent no binlog")??.header().timestamp())
+            })
+        })
+    }
+
+    fn pass(&self, watches: Vec<Watch>, until: &Position) -> Result<Vec<Seen>> {
+        let (files, ignores_case) = (self.files()?, self.ignores_case);
+        let last = files.iter().position(|(name, _)| *name == until.file).context("its end was purged")?;
+        let (mut pass, end) = (Pass::new(ignores_case, watches, &files), (last, until.offset));
+        pass.at = pass.open().map(|(from, ..)| *from).min().unwrap_or(end).min(end);
+        ensure!(u32::try_from(end.1).is_ok(), TOO_LARGE);
+        self.dump(String::new(), request(&files[pass.at.0].0, pass.at.1)?, move |events| {
+            let mut has_begun = false;
+            for event in events {
+                let event = event?;
+                if starts_file(&event) {
+                    if std::mem::replace(&mut has_begun, true) {
                         pass.at = (pass.at.0 + 1, 0);
                     }
                     pass.enter_file(event.header().timestamp());
@@ -89,24 +107,24 @@ impl Binlog {
                 if !event.header().flags().contains(EventFlags::LOG_EVENT_ARTIFICIAL_F) {
                     pass.at.1 = pass.at.1.max(event.header().log_pos().into());
                 }
-                if file_begun.is_some() && pass.at >= end {
-                    break;
-                }
-                if heard.elapsed() > cancel::TICK {
-                    outlet.send(None)?;
-                    heard = Instant::now();
+                if has_begun && pass.at >= end {
+                    return Ok(pass.scopes.into_iter().map(|(.., seen)| seen).collect());
                 }
             }
-            let (file, file_begun) = files.get(pass.at.0).zip(file_begun).context("MySQL sent no binlog")?;
-            let end = Ok(Position { file: file.0.clone(), offset: pass.at.1, file_begun });
-            outlet.send(Some(Scanned { seen: pass.scopes.into_iter().map(|(.., seen)| seen).collect(), end }))
-        });
-        let mut scanned = None;
-        while let Some(message) = task.next()? {
-            scanned = message;
-        }
-        scanned.context("MySQL sent no binlog")
+            bail!("it ends too early")
+        })
     }
+}
+
+/// No replica has the server id 0, so none is thrown off.
+pub(super) fn request(file: &str, offset: u64) -> Result<BinlogRequest<'static>> {
+    let offset = u32::try_from(offset).ok().context(TOO_LARGE)?;
+    Ok(BinlogRequest::new(0).with_filename(file.as_bytes().to_vec()).with_pos(offset))
+}
+
+/// Such an event is also sent first, wherever a stream starts.
+fn starts_file(event: &Event) -> bool {
+    event.header().event_type() == Ok(EventType::FORMAT_DESCRIPTION_EVENT)
 }
 
 /// A table that the coming row events may refer to.
@@ -116,8 +134,8 @@ struct Mapped {
     layout: Option<Layout>,
 }
 
-struct Pass<'a> {
-    binlog: &'a Binlog,
+struct Pass {
+    ignores_case: bool,
     scopes: Vec<(Place, Watch, Seen)>,
     /// Where the next event starts.
     at: Place,
@@ -125,18 +143,22 @@ struct Pass<'a> {
     mapped: HashMap<u64, Mapped>,
 }
 
-impl<'a> Pass<'a> {
-    fn new(binlog: &'a Binlog, watches: Vec<Watch>, files: &[(String, u64)]) -> Self {
+impl Pass {
+    fn new(ignores_case: bool, watches: Vec<Watch>, files: &[(String, u64)]) -> Self {
         let scope = |watch: Watch| {
-            let (from, mut seen) = (&watch.from, Seen::default());
-            seen.xa.open = watch.unrelated_xa.iter().map(|id| (id.clone(), false)).collect();
+            let (from, mut seen) = (&watch.from, watch.start());
             let file = files.iter().position(|(name, size)| *name == from.file && *size >= from.offset);
             if file.is_none() {
                 seen.give_up(format!("the saved position {from} was purged from the binlog"));
             }
             ((file.unwrap_or(0), from.offset), watch, seen)
         };
-        Self { binlog, scopes: watches.into_iter().map(scope).collect(), at: (0, 0), mapped: HashMap::new() }
+        Self {
+            ignores_case,
+            scopes: watches.into_iter().map(scope).collect(),
+            at: (0, 0),
+            mapped: HashMap::new(),
+        }
     }
 
     fn open(&mut self) -> impl Iterator<Item = &mut (Place, Watch, Seen)> {
@@ -219,8 +241,7 @@ impl<'a> Pass<'a> {
     }
 
     fn map(&mut self, map: &TableMapEvent) {
-        let (database, table, ignores_case) =
-            (map.database_name(), map.table_name(), self.binlog.ignores_case);
+        let (database, table, ignores_case) = (map.database_name(), map.table_name(), self.ignores_case);
         let same = |a: &str, b: &str| a == b || (ignores_case && a.to_lowercase() == b.to_lowercase());
         let mut tables = self.scopes.iter().flat_map(|(_, watch, _)| watch.tables());
         match tables.find(|known| same(known.1, &table) && same(known.0, &database)) {
@@ -235,7 +256,6 @@ impl<'a> Pass<'a> {
 
     fn rows(&mut self, event: &RowsEventData) {
         let Some(Mapped { database, table, layout }) = self.mapped.get(&event.table_id()) else { return };
-        let kept_events = if self.binlog.ordered_commits { 1 } else { UNORDERED_COMMITS };
         let mut bytes: usize = self.scopes.iter().map(|(.., seen)| seen.bytes).sum();
         let mut watching = Vec::new();
         for (_, watch, seen) in
@@ -256,7 +276,7 @@ impl<'a> Pass<'a> {
             }
             if (&watch.database, &watch.table) == (database, table) {
                 (seen.has_rows, bytes) = (true, bytes - seen.bytes);
-                watching.push((&*watch, seen, None));
+                watching.push((&*watch, seen));
             }
         }
         // All watches of a table have the same columns, so the rows are taken apart once.
@@ -269,9 +289,7 @@ impl<'a> Pass<'a> {
             found => {
                 let read = found.and_then(|(layout, _)| {
                     layout.rows(event, |before, after| {
-                        watching.iter_mut().for_each(|(watch, seen, last)| {
-                            *last = watch.note(seen, layout, before, after).or(last.take())
-                        })
+                        watching.iter_mut().for_each(|(watch, seen)| watch.note(seen, layout, before, after))
                     })
                 });
                 read.is_none().then(|| {
@@ -279,12 +297,10 @@ impl<'a> Pass<'a> {
                 })
             }
         };
-        for (_, seen, last) in watching {
-            seen.latest.extend(last);
-            seen.latest.drain(..seen.latest.len().saturating_sub(kept_events));
+        for (_, seen) in watching {
             failure.iter().for_each(|failure| seen.give_up(failure));
             if bytes + seen.bytes > MOST_BYTES {
-                seen.drop_keys("too many rows changed to keep their keys in memory");
+                seen.drop_keys(TOO_MANY_BYTES);
             }
             bytes += seen.bytes;
         }

@@ -1,96 +1,76 @@
 //! Making sure that a read sees what the binlog holds. MySQL logs a transaction first, and
-//! commits it afterwards.
+//! commits it afterwards. Waiting for that takes no lock and no further grant.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::Binlog;
-use crate::problem::server_code;
-use crate::row::Row;
-use crate::source::mysql::reader::Link;
-use crate::source::mysql::variables;
-use crate::{cancel, retry};
+use super::{Binlog, Position};
+use crate::cancel;
+use crate::row::single;
 
-/// Where the server shows no commit in progress, this long is allowed for the disk.
-const UNSEEN_COMMIT: Duration = Duration::from_secs(1);
-const POLL: Duration = Duration::from_millis(5);
+/// A commit takes longer only where it waits for a replica, or for a disk in trouble.
+const PATIENCE: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(2);
 
-/// Every commit holds this lock from before it is logged until it is visible.
-const COMMITTING: &str = "SELECT OWNER_THREAD_ID, OWNER_EVENT_ID, OBJECT_INSTANCE_BEGIN FROM performance_schema.metadata_locks \
-    WHERE OBJECT_TYPE = 'COMMIT' AND LOCK_TYPE = 'INTENTION_EXCLUSIVE' AND LOCK_STATUS = 'GRANTED'";
-const IS_WATCHED: &str = "SELECT 1 FROM performance_schema.setup_instruments \
-    WHERE NAME = 'wait/lock/metadata/sql/mdl' AND ENABLED = 'YES' AND VERSION() NOT LIKE '%MariaDB%'";
+/// The transactions that are between the log and their commit. On a replica, also those being applied.
+struct Committing {
+    /// Each as `number#thread`.
+    with_gtid: Vec<String>,
+    anonymous: u64,
+}
 
 impl Binlog {
-    /// Whether the transactions that wrote these rows have committed. Each is `FROM ... WHERE ...`.
-    /// A shared lock on a row is granted only then, and we hold it for one short statement.
-    pub fn have_committed(&self, rows: &[String]) -> Result<bool> {
-        if rows.is_empty() {
-            return Ok(true);
+    /// Whether all that was logged up to `end`, which has just been looked up, has become visible.
+    pub(super) fn await_commits(&self, end: &Position) -> Result<bool> {
+        if self.is_mariadb {
+            return self.poll(|| self.has_committed_up_to(end));
         }
-        let reads = rows.iter().flat_map(|row| {
-            [
-                "SET TRANSACTION ISOLATION LEVEL READ COMMITTED".into(),
-                format!("SELECT * {row} LOCK IN SHARE MODE"),
-            ]
-        });
-        let patience = |seconds: &str| format!("SET innodb_lock_wait_timeout = {seconds}");
-        let statements: Vec<String> =
-            [patience("1")].into_iter().chain(reads).chain([patience("DEFAULT")]).collect();
-        match self.direct.batch(&statements) {
-            Err(error) if server_code(&error).is_some() => Ok(false),
-            other => other.map(|_| true),
-        }
+        let (mut awaited, mut last) = (None::<Committing>, 0_u64);
+        self.poll(|| {
+            let now = self.committing()?;
+            let (ended, anonymous) = (last.saturating_sub(now.anonymous), now.anonymous);
+            let left = match awaited.take() {
+                None => now,
+                Some(mut left) => {
+                    left.with_gtid.retain(|owned| now.with_gtid.contains(owned));
+                    // A busy server always has some. Where commits keep their order, ours end first.
+                    let most =
+                        if self.ordered_commits { left.anonymous.saturating_sub(ended) } else { u64::MAX };
+                    Committing { anonymous: most.min(anonymous), ..left }
+                }
+            };
+            last = anonymous;
+            let left = awaited.insert(left);
+            Ok(left.with_gtid.is_empty() && left.anonymous == 0)
+        })
     }
 
-    /// Waits until all that was logged at the first call is visible, in tables whose keys we have not read.
-    pub fn await_commits(&self) -> Result<()> {
-        let mut awaited = self.awaited.lock().unwrap();
-        if !*awaited && !self.watch_commits()? {
-            self.outwait_commits()?;
-        }
-        *awaited = true;
-        Ok(())
-    }
-
-    /// Whether the commits that are in progress now were seen to end. It is a quick no where the
-    /// server does not show them.
-    pub fn watch_commits(&self) -> Result<bool> {
-        let mut committing = match self.direct.batch(&[IS_WATCHED.into(), COMMITTING.into()]) {
-            Ok(mut answers) if !answers[0].is_empty() => answers.remove(1),
-            Err(error) if server_code(&error).is_none() => return Err(error),
-            _ => return Ok(false),
-        };
-        // A busy session may be seen in one commit after another, but not for ever.
-        for _ in 0..(UNSEEN_COMMIT.as_millis() / POLL.as_millis()) {
-            if committing.is_empty() {
-                return Ok(true);
+    fn poll(&self, mut is_done: impl FnMut() -> Result<bool>) -> Result<bool> {
+        let deadline = Instant::now() + PATIENCE + Duration::from_micros(self.commit_delay_micros);
+        while !is_done()? {
+            if Instant::now() > deadline {
+                return Ok(false);
             }
             cancel::sleep(POLL)?;
-            let now: Vec<Row> = self.direct.batch(&[COMMITTING.into()])?.concat();
-            committing.retain(|lock| now.contains(lock));
         }
-        Ok(false)
+        Ok(true)
     }
 
-    /// Waits out the two delays that a server can be set to put between logging and committing.
-    fn outwait_commits(&self) -> Result<()> {
-        cancel::sleep(UNSEEN_COMMIT + Duration::from_micros(self.commit_delay_micros))?;
-        let semi_sync = |counters: &[&str]| -> Result<u64> {
-            let names: Vec<String> = ["source", "master"]
-                .iter()
-                .flat_map(|role| counters.iter().map(move |name| format!("Rpl_semi_sync_{role}_{name}")))
-                .collect();
-            let names: Vec<&str> = names.iter().map(String::as_str).collect();
-            let status =
-                retry::when_lost(|| variables::global_status(&Link::Direct(self.direct.clone()), &names))?;
-            Ok(status.values().filter_map(|value| value.parse::<u64>().ok()).sum())
-        };
-        let answered = semi_sync(&["yes_tx", "no_tx"])?;
-        while semi_sync(&["wait_sessions"])? > 0 && semi_sync(&["yes_tx", "no_tx"])? == answered {
-            cancel::sleep(cancel::TICK)?;
-        }
-        Ok(())
+    fn committing(&self) -> Result<Committing> {
+        let questions =
+            ["SELECT @@global.gtid_owned", "SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'"];
+        let [owned, anonymous] =
+            <[_; 2]>::try_from(self.direct.batch(&questions.map(Into::into))?).unwrap_or_default();
+        let owned = single(owned)?.text(0);
+        let with_gtid = owned.split([',', ':']).filter(|part| part.contains('#')).map(Into::into).collect();
+        Ok(Committing { with_gtid, anonymous: single(anonymous)?.number(1)? })
+    }
+
+    /// MariaDB tells the very position of a snapshot.
+    fn has_committed_up_to(&self, end: &Position) -> Result<bool> {
+        let sql = "START TRANSACTION WITH CONSISTENT SNAPSHOT; SHOW STATUS LIKE 'Binlog_snapshot_%'; COMMIT";
+        let [file, offset] = &self.direct.batch(&[sql.into()])?.concat()[..] else { return Ok(false) };
+        Ok(!end.is_after(&file.text(1), offset.number(1)?))
     }
 }

@@ -1,6 +1,6 @@
 //! What one scope takes from the binlog: the keys of its rows, or the reason why that is not enough.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::image::{Field, Image, Layout};
@@ -13,6 +13,9 @@ use crate::source::mysql::changed::RowKey;
 
 /// What a key costs beside its bytes, for each of its columns and once more for the set.
 const OVERHEAD: usize = 48;
+/// The keys of one pass take no more memory than this, nor do those of one table.
+pub const MOST_BYTES: usize = 48 << 20;
+pub const TOO_MANY_BYTES: &str = "too many rows changed to keep their keys in memory";
 
 #[derive(Clone)]
 pub struct Column {
@@ -53,8 +56,8 @@ impl Column {
 #[derive(Clone)]
 pub struct Watch {
     pub from: Position,
-    /// The XA transactions prepared before that, which hold none of the scope's rows.
-    pub unrelated_xa: Vec<String>,
+    /// The XA transactions known to be prepared by then, each with whether it concerns the scope.
+    pub open_xa: Vec<(String, bool)>,
     pub database: String,
     pub table: String,
     /// The catalog's columns, against which each logged row's shape is checked.
@@ -72,20 +75,16 @@ pub struct Watch {
 /// What the binlog says of one changed key.
 #[derive(Debug, Clone, Copy)]
 pub struct Fate {
-    /// Whether a row with that key is left.
+    /// Whether a row with that key is sure to be left.
     pub exists: bool,
     /// Whether its row was in the scope at first, and has only been updated in place.
     pub stayed: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Seen {
     pub keys: HashMap<RowKey, Fate>,
-    /// A key from each of the last events, newest last.
-    pub latest: VecDeque<RowKey>,
-    /// The changes that can have brought a row into the scope, or taken one out.
-    pub moves: u64,
-    /// Those that can have taken one out.
+    /// The changes that can have taken a row out of the scope.
     pub removals: u64,
     /// Whether the table was written to, inside the scope or not.
     pub has_rows: bool,
@@ -103,14 +102,12 @@ pub struct Seen {
 }
 
 /// An XA transaction's rows are logged when it is prepared, which may be long before its commit.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct XaTransactions {
     /// Whether the transaction that is being read, XA or not, concerns the scope.
     pub is_touching: bool,
     /// Those that are prepared and still open, oldest first, each with whether it concerns the scope.
     pub open: Vec<(String, bool)>,
-    /// Whether one that concerns the scope has been committed.
-    pub committed: bool,
     /// Whether one has been committed whose rows we have not seen.
     pub committed_unseen: bool,
 }
@@ -136,13 +133,50 @@ impl Seen {
         *self = Self { gap: self.gap.take().or_else(|| Some(gap.into())), ..Self::default() };
     }
 
+    /// The rows that were in the scope all along, and were only updated.
+    pub fn stayed(&self) -> u64 {
+        self.keys.values().filter(|fate| fate.stayed).count() as u64
+    }
+
     pub fn drop_keys(&mut self, why: impl Into<Reason>) {
         (self.keys, self.bytes) = (HashMap::new(), 0);
         self.overflow.get_or_insert(why.into());
     }
+
+    fn add(&mut self, key: RowKey, Fate { exists, stayed }: Fate) {
+        let bytes = OVERHEAD + key.iter().map(|part| OVERHEAD + part.len()).sum::<usize>();
+        let fate = self.keys.entry(key).or_insert_with(|| {
+            self.bytes += bytes;
+            Fate { exists, stayed }
+        });
+        *fate = Fate { exists, stayed: fate.stayed && stayed };
+    }
+
+    /// Takes in what the next pass saw. Unless those changes `are_visible`, a read may find their rows
+    /// as they were before.
+    pub fn absorb(&mut self, later: Self, are_visible: bool) {
+        for (key, fate) in later.keys {
+            let existed = self.keys.get(&key).is_none_or(|earlier| earlier.exists);
+            self.add(key, Fate { exists: fate.exists && (are_visible || (fate.stayed && existed)), ..fate });
+        }
+        self.removals += later.removals;
+        self.has_rows |= later.has_rows;
+        self.has_rebuild |= later.has_rebuild;
+        self.cascades |= later.cascades;
+        self.has_rollback |= later.has_rollback;
+        let committed_unseen = self.xa.committed_unseen || later.xa.committed_unseen;
+        self.xa = XaTransactions { committed_unseen, ..later.xa };
+        self.overflow = self.overflow.take().or(later.overflow);
+        self.gap = self.gap.take().or(later.gap);
+    }
 }
 
 impl Watch {
+    pub fn start(&self) -> Seen {
+        let xa = XaTransactions { open: self.open_xa.clone(), ..XaTransactions::default() };
+        Seen { xa, ..Seen::default() }
+    }
+
     /// The database and name of its table, and of each parent.
     pub fn tables(&self) -> impl Iterator<Item = (&String, &String)> {
         let parents = self.parents.iter().map(|parent| (&parent.database, &parent.table));
@@ -164,9 +198,7 @@ impl Watch {
             Some(Xa::End(id)) => seen.xa.open.push((id.into(), seen.xa.is_touching)),
             Some(Xa::Rollback(id)) => seen.has_rollback |= seen.xa.close(id) == Some(true),
             Some(Xa::Commit(id)) => {
-                let concerned = seen.xa.close(id);
-                seen.xa.committed |= concerned == Some(true);
-                seen.xa.committed_unseen |= concerned.is_none();
+                seen.xa.committed_unseen |= seen.xa.close(id).is_none();
                 // Its rows of other scopes may have been logged before our start.
                 seen.has_rows = true;
             }
@@ -184,23 +216,22 @@ impl Watch {
         seen.cascades |= self.parents.iter().any(is_changed);
     }
 
-    /// Takes note of one changed row. Gives a key of it, if it concerns the scope.
-    pub fn note(&self, seen: &mut Seen, layout: &Layout, before: &Image, after: &Image) -> Option<RowKey> {
+    /// Takes note of one changed row.
+    pub fn note(&self, seen: &mut Seen, layout: &Layout, before: &Image, after: &Image) {
         let sides = [[before, before], [after, before]];
         let [was, is] = sides.map(|images| self.holds(layout, images));
         if seen.gap.is_some() || [was, is] == [Some(false); 2] {
-            return None;
+            return;
         }
         let keeps_tenant = |(column, _): &(Column, _)| after.get(column.index) == Some(&Field::Absent);
         let stays = !self.filtered
             && !before.is_empty()
             && ([was, is] == [Some(true); 2] || self.tenant.as_ref().is_some_and(keeps_tenant));
         let was_in_scope = was == Some(true) && !self.filtered;
-        seen.moves += u64::from(!stays);
         seen.removals += u64::from(!stays && was != Some(false));
         seen.xa.is_touching = true;
         if seen.overflow.is_some() {
-            return None;
+            return;
         }
         let key = |images, holds| match holds {
             Some(false) => Some(None),
@@ -212,27 +243,15 @@ impl Watch {
                 .map(Some),
         };
         let (Some(old), Some(new)) = (key(sides[0], was), key(sides[1], is)) else {
-            seen.give_up("a row image in the binlog does not hold the table's key");
-            return None;
+            return seen.give_up("a row image in the binlog does not hold the table's key");
         };
         let stayed = was_in_scope && stays && old == new;
-        let (old, mut last) = (old.filter(|old| Some(old) != new.as_ref()), None);
-        for (key, exists) in
-            [(old, false), (new, true)].into_iter().filter_map(|(key, exists)| Some((key?, exists)))
-        {
-            match seen.keys.get_mut(&key) {
-                Some(fate) => *fate = Fate { exists, stayed: fate.stayed && stayed },
-                None => {
-                    seen.bytes += OVERHEAD + key.iter().map(|part| OVERHEAD + part.len()).sum::<usize>();
-                    seen.keys.insert(key.clone(), Fate { exists, stayed });
-                }
-            }
-            last = Some(key);
-        }
+        let old = old.filter(|old| Some(old) != new.as_ref());
+        old.into_iter().for_each(|key| seen.add(key, Fate { exists: false, stayed }));
+        new.into_iter().for_each(|key| seen.add(key, Fate { exists: true, stayed }));
         if seen.keys.len() > self.most_keys {
             seen.drop_keys(too_many(self.most_keys));
         }
-        last
     }
 }
 

@@ -1,11 +1,14 @@
 //! `verify`: comparing a scope on both servers. No rows are moved.
 
+mod since_copy;
+
 use anyhow::Result;
 use serde::Serialize;
 
+use self::since_copy::SinceCopy;
 use super::connect::servers;
 use super::planning::{expiry, inspect};
-use crate::execute::checksum::{ChecksumQuery, Difference};
+use crate::execute::checksum::{self, ChecksumQuery, Difference};
 use crate::parallel;
 use crate::plan::columns::ColumnPlan;
 use crate::plan::create::Probed;
@@ -13,11 +16,13 @@ use crate::plan::hazards;
 use crate::plan::job::Selection;
 use crate::plan::options::Allowed;
 use crate::plan::scope::Scope;
+use crate::plan::sync::FullCopy;
 use crate::plan::table::{Inspected, TablePlan};
-use crate::problem::problem;
+use crate::problem::{ProblemKind, kind_of, problem, server_code};
 use crate::row::single;
 use crate::schema::mysql::select::Select;
 use crate::source::mysql::reading::Split;
+use crate::source::mysql::witness::Witness;
 use crate::source::{Source, needs_statements};
 use crate::target::Target;
 use crate::target::connection::Connection;
@@ -36,9 +41,45 @@ pub struct Comparison {
     /// `None` without `--checksum`.
     pub checksum_matches: Option<bool>,
     pub differences: Vec<Difference>,
+    /// Where the checksums differ and the binlog tells: how many rows have changed since the copy,
+    /// and whether any other row differs.
+    pub changed_since_copy: Option<u64>,
+    pub has_wrong_rows: Option<bool>,
     /// Columns that the checksum could not cover.
     pub uncovered: Vec<String>,
     pub notes: Vec<String>,
+}
+
+impl Comparison {
+    /// Lists the wrong rows, or if none is known to be, `all` that differ.
+    fn explain(
+        &mut self,
+        since: Option<Result<SinceCopy>>,
+        all: impl FnOnce() -> Result<Vec<Difference>>,
+    ) -> Result<()> {
+        let (differences, are_changed) = match since {
+            Some(Ok(SinceCopy { changed, wrong })) => {
+                (self.changed_since_copy, self.has_wrong_rows) = (Some(changed), Some(wrong.is_some()));
+                let are_changed = wrong.is_none();
+                (wrong.map_or_else(all, Ok)?, Some(are_changed))
+            }
+            Some(Err(why))
+                if why.is::<FullCopy>()
+                    || server_code(&why).is_some()
+                    || kind_of(&why) == Some(ProblemKind::Moved) =>
+            {
+                self.notes.push(format!(
+                    "cannot tell rows that have changed since the copy from wrong ones: {why:#}"
+                ));
+                (all()?, None)
+            }
+            Some(Err(error)) => return Err(error),
+            None => (all()?, None),
+        };
+        self.differences = differences;
+        self.differences.iter_mut().for_each(|difference| difference.changed_since_copy = are_changed);
+        Ok(())
+    }
 }
 
 pub struct Verified {
@@ -60,16 +101,18 @@ pub fn run(
         .flat_map(|table| selection.scopes().into_iter().map(move |tenant| (table, tenant)))
         .collect();
     let readers = (jobs / scopes.len().max(1)).max(2).min(jobs);
+    let witness = Witness::of(source, selection, false);
     Ok(parallel::map(&scopes, jobs, |&(table, tenant)| Verified {
         table: table.source.name.clone(),
         tenant: tenant.map(Into::into),
-        result: verify(source, target, table, tenant, checksum.then_some(readers)),
+        result: verify(source, witness.as_ref(), target, table, tenant, checksum.then_some(readers)),
     }))
 }
 
 /// `checksum` is the number of readers for it, if one is wanted.
 fn verify(
     from: &dyn Source,
+    witness: Option<&Witness>,
     to: &Target,
     table: &Inspected,
     tenant: Option<&str>,
@@ -95,12 +138,16 @@ fn verify(
             counts
         }
         Some(jobs) => {
-            let query = ChecksumQuery::new(from, clickhouse, &plan, &scope.source)?;
+            let constants = checksum::constants(clickhouse, &plan)?;
+            let query = ChecksumQuery::new(from, clickhouse, &plan, &scope.source, &constants);
             let reading = from.split(plan.source(), &scope, Split::For { jobs, rows_per_second: None })?;
             let (source, found) = query.compare(&reading, &target, jobs)?;
-            (comparison.checksum_matches, comparison.uncovered) = (Some(source == found), query.uncovered());
+            (comparison.checksum_matches, comparison.uncovered) =
+                (Some(source == found), query.uncovered().into());
             if source != found {
-                comparison.differences = query.differences(&target)?;
+                let examine =
+                    |witness| since_copy::examine(witness, to, (&plan, &constants), &scope, &reading);
+                comparison.explain(witness.map(examine), || query.differences(&target))?;
             }
             (source.rows, found.rows)
         }

@@ -5,9 +5,12 @@ use std::collections::HashMap;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{Binlog, Reason};
+use super::binlog::Reason;
+use super::catalog;
+use super::direct::Direct;
+use super::server::MysqlServer;
 use crate::row::Row;
-use crate::source::mysql::catalog;
+use crate::schema::mysql::table::SourceTable;
 
 /// A transaction that was logged just before a look can set the table's time this many seconds after it.
 const COMMIT_SECONDS: u64 = 2;
@@ -30,7 +33,30 @@ pub enum Unlogged {
     Surely(Reason),
 }
 
+/// Whether every commit moves the table's time. MariaDB's InnoDB was not shown to, and a server that
+/// only reads another's pages, as Aurora's readers do, sees no commit.
+pub fn tells_of_changes(server: &MysqlServer, table: &SourceTable) -> bool {
+    let is_own_innodb = server.version.split('-').next()
+        == server.session.get("innodb_version").split('-').next()
+        && server.session.get("innodb_read_only") == "OFF";
+    table.engine == "MyISAM" || (table.engine == "InnoDB" && is_own_innodb && !server.is_mariadb())
+}
+
 impl Stamp {
+    /// Whether the table's last change was at least so many whole seconds before the look.
+    pub fn is_older_than(&self, seconds: u64) -> bool {
+        self.updated.is_none_or(|updated| updated + seconds <= self.seen)
+    }
+
+    /// Whether the table looks as if nobody is writing to it.
+    pub fn is_quiet(&self) -> bool {
+        self.is_older_than(COMMIT_SECONDS)
+    }
+
+    pub fn has_times_of(&self, other: &Self) -> bool {
+        (self.created, self.updated) == (other.created, other.updated)
+    }
+
     /// `has_rows` and `has_rebuild` say what the binlog holds for the table since `earlier`.
     pub fn since(&self, earlier: &Self, has_rows: bool, has_rebuild: bool) -> Unlogged {
         let updated = self.updated.filter(|_| self.updated != earlier.updated);
@@ -50,26 +76,21 @@ impl Stamp {
     }
 }
 
-impl Binlog {
-    /// By table. Take them before the binlog's end, so that it holds every change that they show.
-    pub fn stamps(&self, database: &str, tables: Option<&[String]>) -> Result<HashMap<String, Stamp>> {
-        let named = catalog::naming(database, tables);
-        // MySQL 8 otherwise answers from a cache that can be a day old. UTC repeats no hour.
-        let sql = format!(
+/// By table. Take them before the binlog's end, so that it holds every change that they show.
+pub fn take(direct: &Direct, database: &str, tables: Option<&[String]>) -> Result<HashMap<String, Stamp>> {
+    let named = catalog::naming(database, tables);
+    // MySQL 8 otherwise answers from a cache that can be a day old. UTC repeats no hour.
+    let sql = format!(
             "SET @zone = @@time_zone, time_zone = '+00:00' /*!80003 , information_schema_stats_expiry = 0 */;
              SELECT TABLE_NAME, UNIX_TIMESTAMP(CREATE_TIME) DIV 1, UNIX_TIMESTAMP(UPDATE_TIME) DIV 1, UNIX_TIMESTAMP()
              FROM information_schema.TABLES{};
              SET time_zone = @zone /*!80003 , information_schema_stats_expiry = DEFAULT */",
             named.mysql()
         );
-        let stamp = |row: &Row| {
-            Ok((
-                row.text(0),
-                Stamp { created: row.optional(1), updated: row.optional(2), seen: row.number(3)? },
-            ))
-        };
-        self.direct.batch(&[sql])?.concat().iter().map(stamp).collect()
-    }
+    let stamp = |row: &Row| {
+        Ok((row.text(0), Stamp { created: row.optional(1), updated: row.optional(2), seen: row.number(3)? }))
+    };
+    direct.batch(&[sql])?.concat().iter().map(stamp).collect()
 }
 
 #[cfg(test)]

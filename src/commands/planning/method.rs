@@ -1,0 +1,79 @@
+//! Choosing how a scope is read: in which ranges, and how they come to be one moment.
+
+use anyhow::Result;
+
+use crate::execute::follow::{Follower, reads_only_its_row};
+use crate::plan::cast::wire::Transport;
+use crate::plan::copy::CopyPlan;
+use crate::plan::loading::Reading;
+use crate::plan::moment::Method;
+use crate::plan::sync::FullCopy;
+use crate::problem::problem;
+use crate::schema::mysql::select::Condition;
+use crate::source::Source;
+use crate::source::mysql::reading::Split;
+use crate::source::mysql::witness::Witness;
+
+/// How the source is to read the plan's whole scope.
+pub fn reading(source: &dyn Source, plan: &CopyPlan, split: Split) -> Result<Reading> {
+    let mut reading = source.split(plan.table.source(), &plan.scope, split)?;
+    if plan.route.transport == Transport::Mounted
+        && reading.ranges.iter().any(|range| range.clickhouse().is_none())
+    {
+        reading.ranges = vec![Condition::everything()];
+    }
+    Ok(reading)
+}
+
+/// The plan with all that a copy of its rows needs.
+pub fn for_copying(source: &dyn Source, witness: Option<&Witness>, plan: CopyPlan) -> Result<CopyPlan> {
+    let Some(witness) = witness else {
+        return Ok(CopyPlan {
+            reading: reading(source, &plan, plan.job.split())?,
+            method: Method::Still,
+            ..plan
+        });
+    };
+    // Through ClickHouse alone, nothing could vouch for several ranges.
+    let split = if plan.place.is_direct || plan.job.no_snapshot { plan.job.split() } else { Split::Never };
+    let plan = CopyPlan { reading: reading(source, &plan, split)?, ..plan };
+    Ok(match side_by_side(witness, &plan)? {
+        Some(method) => CopyPlan { method, ..plan },
+        None => plan.in_one_read(),
+    })
+}
+
+/// The method by which ranges can be read side by side, if there is one.
+fn side_by_side(witness: &Witness, plan: &CopyPlan) -> Result<Option<Method>> {
+    let (job, table) = (&plan.job, plan.table.source());
+    let times_tell = witness.trusts_times(table) && reads_only_its_row(&plan.table).is_ok();
+    if job.no_snapshot {
+        return Ok(Some(Method::NoSnapshot));
+    }
+    if !table.has_snapshots() && !times_tell && job.consistent {
+        return Err(problem(
+            format!(
+                "{} cannot be read at the moment of other tables: its engine, {}, has no snapshots",
+                table.name, table.engine
+            ),
+            "copy it in a run without --consistent, or convert it to InnoDB",
+        ));
+    }
+    if !table.has_snapshots() {
+        return Ok(times_tell.then_some(Method::Unchanged));
+    }
+    if job.consistent {
+        return Ok(None);
+    }
+    let since = witness.start(false)?.of(table);
+    // `--resume` brings the ranges of the earlier run.
+    if (plan.reading.ranges.len() > 1 || job.resume)
+        && since.bookmark.is_some_and(|bookmark| bookmark.awaited)
+    {
+        match Follower::new(&witness.binlog()??, &plan.table) {
+            Err(error) if error.is::<FullCopy>() => {}
+            follower => return follower.map(|_| Some(Method::CaughtUp)),
+        }
+    }
+    Ok((times_tell && since.stamp.is_quiet()).then_some(Method::Unchanged))
+}
