@@ -1,5 +1,6 @@
 //! clickferry: exact, verified copies from MySQL to ClickHouse. docs/architecture.md is the map.
 
+mod batch;
 mod cancel;
 mod cli;
 mod commands;

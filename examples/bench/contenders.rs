@@ -1,5 +1,6 @@
 //! The ways to move a scope's rows. Each checks its own result, outside the measured time.
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -10,10 +11,11 @@ use crate::floor;
 use crate::measure::{Contender, Sample, measure, measure_command};
 use crate::shapes::{Key, Scope};
 
-pub const QUICKHOUSE: &str = "quickhouse==0.21.0";
+pub const PEERS: &str = "quickhouse==0.21.0 apitap==0.63.0";
 
 pub const BY_HAND: &str = "by hand";
 pub const PEER: &str = "quickhouse";
+pub const APITAP: &str = "apitap";
 pub const TABLE_SCAN: &str = "one table scan";
 
 /// A contender that loads an empty target, which must then hold `rows`.
@@ -98,14 +100,37 @@ pub fn peers<'a>(scope: &'a Scope, rows: u64, rounds: u32) -> Vec<Contender<'a>>
     };
     let peer = |(name, tuned)| {
         let job = quickhouse_job(scope, tuned);
-        let run = move || {
-            let mut command = Command::new(python);
-            command.args(["-c", include_str!("peer.py"), &job]);
-            measure_command(scope.bench, command)
-        };
-        loader(name, scope, rows, run).peer(rounds)
+        loader(name, scope, rows, move || run_peer(scope, python, &job)).peer(rounds)
     };
     [(PEER, false), ("quickhouse, tuned", true)].map(peer).into()
+}
+
+fn run_peer(scope: &Scope, python: &Path, job: &str) -> Result<Sample> {
+    let mut command = Command::new(python);
+    command.args(["-c", include_str!("peer.py"), job]);
+    measure_command(scope.bench, command)
+}
+
+/// A contender that creates the table itself.
+pub fn creator<'a>(
+    name: &str,
+    scope: &'a Scope,
+    rows: u64,
+    load: impl Fn() -> Result<Sample> + 'a,
+) -> Contender<'a> {
+    loader(name, scope, rows, move || scope.drop_target().and_then(|()| load()))
+}
+
+/// With its defaults. It copies only whole tables, and creates them.
+pub fn apitap<'a>(scope: &'a Scope, rows: u64) -> Option<Contender<'a>> {
+    let (python, servers) = (scope.bench.python.as_ref()?, &scope.bench.servers);
+    let job = json!({
+        "peer": APITAP,
+        "mysql": servers.mysql.url(scope.shape.name),
+        "clickhouse": format!("clickhouse://default@127.0.0.1:{}/{}", servers.clickhouse.port(), scope.target_database),
+        "table": scope.tables[0],
+    });
+    Some(creator(APITAP, scope, rows, move || run_peer(scope, python, &job.to_string())).peer(u32::MAX))
 }
 
 /// Tuned means no compression on loopback, and parallel ranges of the primary key.
@@ -137,6 +162,7 @@ fn quickhouse_job(scope: &Scope, tuned: bool) -> String {
         clickhouse["compression"] = json!("none");
     }
     json!({
+        "peer": PEER,
         "mysql": format!("{}?prefer_socket=false", servers.mysql.url(scope.shape.name)),
         "clickhouse": clickhouse,
         "tables": scope.tables.iter().map(table).collect::<Vec<_>>(),

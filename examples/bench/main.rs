@@ -21,7 +21,7 @@ use clap::Parser;
 use clap::builder::PossibleValuesParser;
 use clickferry_sandbox::{ClickHouse, Mysql, Sandbox, python_with, release_binary};
 
-/// Times clickferry against the statement by hand, MySQL's floor and quickhouse.
+/// Times clickferry against the statement by hand, MySQL's floor and the peers.
 #[derive(Parser)]
 struct Options {
     /// Run only this scenario (repeatable)
@@ -32,7 +32,7 @@ struct Options {
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
 
-    /// Leave quickhouse out
+    /// Leave quickhouse and apitap out
     #[arg(long)]
     no_peers: bool,
 
@@ -49,7 +49,7 @@ struct Options {
 struct Bench {
     servers: Sandbox,
     clickferry: PathBuf,
-    /// An interpreter that has quickhouse, unless peers are left out.
+    /// An interpreter that has the peers, unless peers are left out.
     python: Option<PathBuf>,
     runs: u32,
     percent: u64,
@@ -59,7 +59,7 @@ fn main() -> Result<()> {
     let options = Options::parse();
     let bench = Bench {
         clickferry: release_binary(),
-        python: (!options.no_peers).then(|| python_with(contenders::QUICKHOUSE)),
+        python: (!options.no_peers).then(|| python_with(contenders::PEERS)),
         servers: start_servers(options.data)?,
         runs: options.runs,
         percent: options.percent,

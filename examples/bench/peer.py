@@ -1,12 +1,15 @@
-"""Copies tables with quickhouse. Reads one JSON argument, written by contenders.rs."""
+"""Copies tables with a peer. Reads one JSON argument, written by contenders.rs."""
 
+import importlib
 import json
 import sys
 
-import quickhouse
-
 job = json.loads(sys.argv[1])
-source = quickhouse.MySQL(job["mysql"])
-target = quickhouse.ClickHouse(**job["clickhouse"])
-for table in job["tables"]:
-    quickhouse.sync(source, target, mode="full", **table)
+peer = importlib.import_module(job["peer"])
+if job["peer"] == "apitap":
+    peer.transfer(job["mysql"], job["clickhouse"], table=job["table"])
+else:
+    source = peer.MySQL(job["mysql"])
+    target = peer.ClickHouse(**job["clickhouse"])
+    for table in job["tables"]:
+        peer.sync(source, target, mode="full", **table)

@@ -1,7 +1,7 @@
 //! Results as Markdown.
 
 use crate::Bench;
-use crate::contenders::QUICKHOUSE;
+use crate::contenders::PEERS;
 use crate::measure::{Outcome, Sample};
 
 /// Each names the contender that it is about first, and what that is compared with last.
@@ -36,7 +36,7 @@ pub fn print_method(bench: &Bench) {
         bench.runs,
     );
     if bench.python.is_some() {
-        println!("The peer is `{QUICKHOUSE}`, which runs in every round on the contacts and once elsewhere.");
+        println!("The peers are `{PEERS}`. They run in every round on the contacts and once elsewhere.");
     }
     if bench.percent < 100 {
         println!("The shapes are at {}% of the size that the goals are for.", bench.percent);

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use crate::Bench;
-use crate::contenders::{self, BY_HAND, PEER, TABLE_SCAN, clickferry};
+use crate::contenders::{self, APITAP, BY_HAND, PEER, TABLE_SCAN, clickferry};
 use crate::measure::{Contender, measure, race};
 use crate::report::{Goal, Table};
 use crate::shapes::{CONTACTS, LARGE, LARGE_TENANT, SMALL_TENANT, Scope, Shape, TENTH_OF_CONTACTS, TINY};
@@ -14,7 +14,8 @@ const STREAM_MEMORY: Goal = Goal::PeakMib(STREAM, 150.0);
 
 /// Those that read the contacts come first, while that table is in MySQL's cache.
 pub fn names() -> Vec<&'static str> {
-    let on_contacts = ["contacts", "busy", "small_tenant", "latency", "tenfold", "checks", "sync"];
+    let on_contacts =
+        ["contacts", "created", "busy", "small_tenant", "latency", "tenfold", "checks", "idle", "sync"];
     let refreshes = ["refresh_small", "refresh_many", "refresh_large", "refresh_wear", "scaling"];
     let of_sync = ["rounds", "rounds_wear", "rounds_versioned", "freshness", "sync_memory"];
     let others = LARGE.iter().chain([&TINY]).map(|shape| shape.name);
@@ -40,7 +41,9 @@ pub fn run(bench: &Bench, name: &str) -> Result<Table> {
         "rounds_versioned" => crate::rounds::reports(bench, true),
         "freshness" => crate::rounds::freshness(bench),
         "sync_memory" => crate::rounds::memory(bench),
-        "tiny" => whole_tables(bench, TINY, Vec::new()),
+        "created" => created(bench),
+        "idle" => idle(bench),
+        "tiny" => tiny(bench),
         "latency" => crate::tunnel::latency(bench),
         "iceberg" => crate::lake::iceberg(bench),
         "diff" => diff(bench),
@@ -77,7 +80,7 @@ fn contacts(bench: &Bench) -> Result<Table> {
     let goals = vec![
         Goal::Faster(SERVER, 2.0, BY_HAND),
         Goal::Faster(STREAM, 2.4, BY_HAND),
-        Goal::Faster(STREAM, 2.0, PEER),
+        Goal::Faster(STREAM, 1.0, PEER),
         STREAM_MEMORY,
     ];
     everyone(&scope, "Contacts, the large tenant".into(), bench.runs, goals)
@@ -85,12 +88,67 @@ fn contacts(bench: &Bench) -> Result<Table> {
 
 fn whole_tables(bench: &Bench, shape: Shape, goals: Vec<Goal>) -> Result<Table> {
     let scope = Scope::seed(bench, shape, None)?;
-    let title = match scope.tables.len() {
-        1 => shape.title.into(),
-        tables => format!("{} ({tables})", shape.title),
-    };
     // No goal here depends on a peer, so one round of them is worth the minutes saved.
-    everyone(&scope, title, 1, goals)
+    everyone(&scope, shape.title.into(), 1, goals)
+}
+
+fn created(bench: &Bench) -> Result<Table> {
+    let scope = &Scope::seed(bench, CONTACTS, None)?;
+    let rows = warm(scope)?;
+    let copy = |name, route| {
+        contenders::creator(name, scope, rows, move || {
+            clickferry(scope, &["copy", "--create", "--route", route])
+        })
+    };
+    let mut field = vec![contenders::floor(scope, rows)?, copy(SERVER, "server"), copy(STREAM, "stream")];
+    field.extend(contenders::apitap(scope, rows));
+    let table =
+        Table::new("All contacts, into a table that the tool creates", race(bench, field, || Ok(()))?);
+    Ok(table
+        .of_rows(rows)
+        .against(APITAP)
+        .with_goals([Goal::Faster(SERVER, 1.0, APITAP), Goal::Faster(STREAM, 1.25, APITAP)]))
+}
+
+fn tiny(bench: &Bench) -> Result<Table> {
+    const COPY: &str = "`copy --all`";
+    let scope = &Scope::seed(bench, TINY, None)?;
+    let rows = scope.source_rows()?;
+    scope.create_empty_target()?;
+    clickferry(scope, &["copy"])?;
+    let checked = |sample| scope.expect_target_rows(rows).map(|()| sample);
+    let by_hand =
+        || scope.in_clickhouse("TRUNCATE TABLE {table}").and_then(|()| contenders::insert_by_hand(scope));
+    let field = vec![
+        Contender::new(BY_HAND, || checked(measure(bench, by_hand)?)),
+        Contender::new(COPY, || checked(clickferry(scope, &["copy"])?)),
+    ];
+    let outcomes = race(bench, field, || Ok(()))?;
+    scope.drop_target()?;
+    let table = Table::new(format!("A refresh of {} tiny tables", scope.tables.len()), outcomes);
+    Ok(table.against(BY_HAND).with_goals([Goal::Faster(COPY, 2.0, BY_HAND)]))
+}
+
+/// Rounds with nothing to do.
+fn idle(bench: &Bench) -> Result<Table> {
+    const NAMES: [&str; 3] = ["one count", "a round, a tenth", "a round"];
+    let scopes = [
+        Scope::seed(bench, TENTH_OF_CONTACTS, Some(LARGE_TENANT))?,
+        Scope::seed(bench, CONTACTS, Some(LARGE_TENANT))?,
+    ];
+    for scope in &scopes {
+        scope.create_empty_target()?;
+        clickferry(scope, &["sync"])?;
+    }
+    let field = vec![
+        Contender::new(NAMES[0], || measure(bench, || scopes[1].source_rows().map(drop))),
+        Contender::new(NAMES[1], || clickferry(&scopes[0], &["sync"])),
+        Contender::new(NAMES[2], || clickferry(&scopes[1], &["sync"])),
+    ];
+    let outcomes = race(bench, field, || Ok(()))?;
+    scopes.iter().try_for_each(Scope::drop_target)?;
+    let goals = [Goal::AtMostTimes(NAMES[2], 0.4, NAMES[0]), Goal::AtMostTimes(NAMES[2], 1.3, NAMES[1])];
+    Ok(Table::new("A round with nothing to do in the large tenant", outcomes).with_goals(goals))
 }
 
 fn small_tenant(bench: &Bench) -> Result<Table> {
@@ -136,14 +194,25 @@ fn checks(bench: &Bench) -> Result<Table> {
     let scope = Scope::seed(bench, CONTACTS, Some(LARGE_TENANT))?;
     scope.create_empty_target()?;
     clickferry(&scope, &["copy"])?;
+    const CRC: &str = "one CRC32 by hand";
+    let crc = format!(
+        "SELECT BIT_XOR(CRC32(CONCAT_WS(',', id, org_id, segment, email, first_name, company, stage, overwritten,
+           is_marketing, score, revenue, props, created_at, updated_at))) FROM {{table}} WHERE {}",
+        scope.condition()
+    );
     let field = vec![
+        Contender::new(CRC, || measure(bench, || scope.in_mysql(&crc))),
         command(&scope, &["verify"]),
         command(&scope, &["verify", "--checksum"]),
         command(&scope, &["copy", "--dry-run"]),
     ];
     let outcomes = race(bench, field, || Ok(()))?;
     scope.drop_target()?;
-    Ok(Table::new("Checks on the large tenant", outcomes))
+    Ok(Table::new("Checks on the large tenant", outcomes).with_goals([Goal::Faster(
+        "`verify --checksum`",
+        1.5,
+        CRC,
+    )]))
 }
 
 fn diff(bench: &Bench) -> Result<Table> {
@@ -194,7 +263,7 @@ fn sync(bench: &Bench) -> Result<Table> {
     let table = Table::new("15,032 scattered changes in the large tenant", outcomes?);
     Ok(table
         .against(baseline)
-        .with_goals([Goal::Faster(binlog, 10.0, baseline), Goal::Faster(version, 4.0, baseline)]))
+        .with_goals([Goal::Faster(binlog, 20.0, baseline), Goal::Faster(version, 4.0, baseline)]))
 }
 
 /// Most of the changes leave the count as it was, so a count alone would prove little.

@@ -57,14 +57,15 @@ pub const CONTACTS: Shape = Shape {
 
 pub const TENTH_OF_CONTACTS: Shape = Shape { name: "contacts_tenth", size: CONTACTS.size / 10, ..CONTACTS };
 
-pub const TINY: Shape = Shape { many_tables: true, ..shape!("tiny", "Many tiny tables", Key::Integer, 500) };
+pub const TINY: Shape = Shape { many_tables: true, ..shape!("tiny", "Many tiny tables", Key::Integer, 300) };
 
 /// Each is sized so that the statement by hand takes a few seconds.
-pub const LARGE: [Shape; 5] = [
+pub const LARGE: [Shape; 6] = [
     shape!("narrow", "Narrow numbers", Key::Integer, 4_000_000),
     shape!("wide_text", "Wide text", Key::Integer, 330_000),
     shape!("blobs", "1 MiB blobs", Key::Integer, 800),
     shape!("text_key", "Random text key", Key::HexText, 2_500_000),
+    shape!("composite", "Composite key, wide text, a FLOAT", Key::None, 1_200_000),
     shape!("no_key", "No key", Key::None, 2_500_000),
 ];
 

@@ -10,6 +10,7 @@ use humantime::DurationError;
 use super::overrides::OverrideFlags;
 use crate::plan::options::Route;
 use crate::report::Format;
+use crate::schema::clickhouse::table::ClickhouseServer;
 
 /// Exact, verified copies of a tenant or whole tables from MySQL to ClickHouse
 #[derive(Debug, Parser)]
@@ -133,9 +134,9 @@ pub struct Global {
     /// Leave only errors on stderr
     #[arg(long, short, global = true)]
     pub quiet: bool,
-    /// Key ranges or tables to read at once
-    #[arg(long, short, global = true, value_name = "N", default_value = "4", value_parser = jobs)]
-    pub jobs: NonZeroU8,
+    /// Key ranges or tables to read at once [default: by ClickHouse's cores, from 2 to 8]
+    #[arg(long, short, global = true, value_name = "N", value_parser = jobs)]
+    jobs: Option<NonZeroU8>,
     /// Whether ClickHouse fetches the rows (server) or they pass through clickferry (stream)
     #[arg(long, global = true, value_enum, default_value_t = RouteFlag::Auto)]
     pub route: RouteFlag,
@@ -144,6 +145,14 @@ pub struct Global {
     help: Option<bool>,
     #[arg(skip)]
     pub typed: Typed,
+}
+
+impl Global {
+    /// A reader spends part of its time waiting for the other server, so there are two for each core.
+    /// More than eight would be a burden on MySQL, whose size we cannot see.
+    pub fn jobs(&self, clickhouse: &ClickhouseServer) -> usize {
+        self.jobs.map_or((2 * clickhouse.threads).clamp(2, 8), |jobs| jobs.get().into())
+    }
 }
 
 /// Which settings came as flags, of those that can also come from a variable.

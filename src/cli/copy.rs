@@ -11,6 +11,7 @@ use crate::plan::job::{CopyJob, Limits, Selection};
 use crate::plan::options::Allowed;
 use crate::report;
 use crate::report::dry_run::Script;
+use crate::target::Target;
 
 /// One reader keeps up with a rate limit below this, and loads MySQL more evenly than several.
 const ONE_READER_RATE: u64 = 200_000;
@@ -18,6 +19,7 @@ const ONE_READER_RATE: u64 = 200_000;
 pub fn run(global: &Global, config: &Config, flags: &CopyFlags) -> Result<Exit> {
     let job = job(global, config, flags)?;
     let (source, target) = settings::connect(global, config)?;
+    let job = sized(&job, global, &target);
     if flags.dry_run {
         let previews = copy::preview_all(&*source, &target, &job)?;
         let scripts: Vec<_> = previews.into_iter().map(|preview| preview.map(Script::of_copy)).collect();
@@ -33,6 +35,12 @@ pub fn exit<T>(results: &[Result<T, Failed>]) -> Exit {
     if results.iter().all(Result::is_ok) { Exit::Fine } else { Exit::Failed }
 }
 
+/// The job with as many readers as suit this server.
+pub fn sized(job: &CopyJob, global: &Global, target: &Target) -> CopyJob {
+    let is_slow = job.limits.rows_per_second.is_some_and(|rate| rate < ONE_READER_RATE);
+    CopyJob { jobs: if is_slow { 1 } else { global.jobs(&target.clickhouse.server) }, ..job.clone() }
+}
+
 pub fn job(global: &Global, config: &Config, flags: &CopyFlags) -> Result<CopyJob> {
     let (overrides, rate) = (&flags.overrides, flags.limits.max_rows_per_second.map(u64::from));
     Ok(CopyJob {
@@ -40,7 +48,7 @@ pub fn job(global: &Global, config: &Config, flags: &CopyFlags) -> Result<CopyJo
             versioned: flags.shape.versioned,
             ..settings::selection(&flags.scope, config)?
         },
-        jobs: if rate.is_some_and(|rate| rate < ONE_READER_RATE) { 1 } else { global.jobs.get().into() },
+        jobs: 1,
         route: global.route.asked(),
         allowed: Allowed {
             shrink: overrides.allow_shrink,
@@ -64,5 +72,6 @@ pub fn job(global: &Global, config: &Config, flags: &CopyFlags) -> Result<CopyJo
         consistent: flags.consistent,
         no_snapshot: flags.no_snapshot,
         resume: flags.resume,
+        is_dry_run: flags.dry_run,
     })
 }

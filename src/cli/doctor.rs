@@ -14,7 +14,7 @@ use crate::{cancel, console, report};
 pub fn run(global: &Global, config: &Config, scope: &ScopeFlags) -> Result<Exit> {
     let job = CopyJob {
         selection: settings::selection_or_all(scope, config)?,
-        jobs: global.jobs.get().into(),
+        jobs: global.jobs(&Default::default()),
         route: global.route.asked(),
         ..CopyJob::default()
     };

@@ -14,7 +14,8 @@ pub fn run(global: &Global, config: &Config, flags: &FindFlags) -> Result<Exit> 
         if flags.scope.all { vec!["*".into()] } else { [&flags.name[..], &flags.scope.table].concat() };
     let (mysql, target) = settings::settings(global, config)?.open_mysql()?;
     let _busy = console::busy("looking");
-    let found = find::run(&mysql, &target.clickhouse, &names, &selection, global.jobs.get().into())?;
+    let found =
+        find::run(&mysql, &target.clickhouse, &names, &selection, global.jobs(&target.clickhouse.server))?;
     cancel::check()?;
     report::find::print(global.format, &found, &selection.tenants);
     Ok(Exit::Fine)

@@ -9,6 +9,7 @@ use super::config::Config;
 use super::copy::{self, exit};
 use super::{Exit, settings};
 use crate::commands::sync::{self, SyncJob};
+use crate::target::Target;
 use crate::{cancel, console, report};
 
 /// A server that is down is not asked more often than this, whatever `--every` says.
@@ -23,6 +24,7 @@ pub fn run(global: &Global, config: &Config, flags: &SyncFlags) -> Result<Exit> 
         return repeat(global, config, &job, period);
     }
     let (source, target) = settings::connect(global, config)?;
+    let job = sized(&job, global, &target);
     if flags.copy.dry_run {
         let previews = sync::preview(&*source, &target, &job)?;
         let scripts: Vec<_> = previews.into_iter().map(|preview| preview.map(report::sync::script)).collect();
@@ -34,6 +36,10 @@ pub fn run(global: &Global, config: &Config, flags: &SyncFlags) -> Result<Exit> 
     Ok(exit(&results))
 }
 
+fn sized(job: &SyncJob, global: &Global, target: &Target) -> SyncJob {
+    SyncJob { copy: copy::sized(&job.copy, global, target), ..job.clone() }
+}
+
 /// Each round connects and locks afresh. A first round in which nothing works is taken for a wrong
 /// setting, and ends the command. Any other failure is logged, and the next round tries again.
 /// The rounds also end once their results can no longer be written.
@@ -42,7 +48,9 @@ fn repeat(global: &Global, config: &Config, job: &SyncJob, period: Duration) -> 
     for round in 1.. {
         let started = Instant::now();
         let finished = settings::connect(global, config).and_then(|(source, target)| {
-            sync::round(&*source, &target, job, |scope| report::sync::failed(global.format, scope))
+            sync::round(&*source, &target, &sized(job, global, &target), |scope| {
+                report::sync::failed(global.format, scope)
+            })
         });
         cancel::check()?;
         let ended = finished.as_deref().map_or(Exit::Failed, exit);

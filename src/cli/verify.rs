@@ -12,7 +12,8 @@ pub fn run(global: &Global, config: &Config, flags: &VerifyFlags) -> Result<Exit
     let selection = settings::selection(&flags.scope, config)?;
     let (source, target) = settings::connect(global, config)?;
     let _busy = console::busy("comparing");
-    let verified = verify::run(&*source, &target, &selection, flags.checksum, global.jobs.get().into())?;
+    let verified =
+        verify::run(&*source, &target, &selection, flags.checksum, global.jobs(&target.clickhouse.server))?;
     crate::cancel::check()?;
     report::verify::print(global.format, &verified);
     let exit = |scope: &verify::Verified| match &scope.result {

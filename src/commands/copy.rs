@@ -1,10 +1,11 @@
 //! `copy`: all tenants of a table are read, verified and published together.
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::planning::{self, Plans, Purpose};
+use super::planning::{self, MANY_TABLES, Plans, Purpose, probe};
 use super::run::{Run, statements};
 use crate::execute::failure::isolating;
 use crate::execute::load::Staged;
@@ -45,13 +46,17 @@ pub fn run(
     report: impl Fn(&Result<Copied, Failed>) + Sync,
 ) -> Result<Vec<Result<Copied, Failed>>> {
     let witness = Witness::of(source, &job.selection, job.consistent);
-    let (run, plans, refused) = Run::start(Purpose::Copy, source, witness.as_ref(), target, job)?;
+    let (run, mut plans, refused) = Run::start(Purpose::Copy, source, witness.as_ref(), target, job)?;
     let mut results: Vec<_> = refused.into_iter().map(Err).inspect(&report).collect();
     run.executor
         .loader
         .progress
         .expect(plans.iter().map(|plan| plan.reading.estimated_rows.unwrap_or(0) as i64).sum());
-    results.extend(run.executor.each(&plans, |plan| copy(&run, plan).into_iter().inspect(&report).collect()));
+    plans.sort_by_key(CopyPlan::is_light);
+    let light = plans.iter().filter(|plan| plan.is_light()).count();
+    results.extend(run.executor.each(&plans, if light >= MANY_TABLES { light } else { 0 }, |plan| {
+        copy(&run, plan).into_iter().inspect(&report).collect()
+    }));
     Ok(results)
 }
 
@@ -76,9 +81,21 @@ pub fn copy(run: &Run, plan: &CopyPlan) -> Vec<Result<Copied, Failed>> {
             0 => once(plan.clone()),
             _ => {
                 run.executor.loader.progress.expect(plan.estimated_rows() as i64);
-                once(CopyPlan { attempt, ..plan.clone() }.in_one_read())
+                once(CopyPlan { attempt: plan.attempt + attempt, ..plan.clone() }.in_one_read())
             }
         })
+    };
+    let settled = OnceLock::new();
+    let attempt = |plan: &CopyPlan| {
+        let with_settled_types = |settled: &CopyPlan| attempt(&settled.with_shares(plan.shares.clone()));
+        match settled.get().map_or_else(|| attempt(plan), with_settled_types) {
+            Err(error) if settled.get().is_none() && plan.has_guessed_wrong(&error) => {
+                run.executor.loader.progress.expect(plan.estimated_rows() as i64);
+                let plan = probe::settle(run.executor.loader.source, run.executor.target, plan)?;
+                with_settled_types(settled.get_or_init(|| plan))
+            }
+            other => other,
+        }
     };
     // The views have the rows of a first load that a repair has finished. Those are only compared.
     let is_compared = |share: &Share| hazards::views(&plan.table, &share.facts, &plan.job.allowed).is_err();

@@ -46,7 +46,7 @@ impl Checks<'_> {
 
     /// A failed load is first checked for its likeliest cause. A refused value is looked for in each tenant.
     pub fn explain(&self, error: anyhow::Error, stager: &Stager) -> anyhow::Error {
-        if is_lost(&error) || error.is::<Interrupted>() {
+        if is_lost(&error) || error.is::<Interrupted>() || self.plan.has_guessed_wrong(&error) {
             return error;
         }
         let blames_tenants = || {
@@ -66,21 +66,21 @@ impl Checks<'_> {
     fn target_as_planned(&self) -> Result<()> {
         let (plan, name) = (self.plan, &self.plan.table.target.name);
         let existing = plan.table.inspected.existing.as_ref();
-        let old_rows = existing.filter(|_| plan.scope.tenants.is_empty());
-        let row = self.clickhouse.row(&format!(
-            "SELECT any(create_table_query), {} FROM system.tables WHERE database = {} AND name = {}",
-            old_rows.map_or("0".into(), |existing| format!("(SELECT count() FROM {})", existing.live("1"))),
-            quote::text(&name.database),
-            quote::text(&name.table)
-        ))?;
+        let [listed] = self.clickhouse.listed([name])?;
         // Another run on other tenants may have made the table, or added the columns, as this one would.
         if plan.prepare_target().is_empty()
-            && row.text(0) != existing.map_or("", |existing| &existing.definition)
+            && listed.definition != existing.map_or("", |existing| &existing.definition)
         {
             return Err(schema_changed(name, "ClickHouse"));
         }
         let own_rows = plan.shares[0].facts.own_rows;
-        Ok(hazards::foreign_rows(&plan.table, &plan.scope, row.number(1)?, own_rows, &plan.job.allowed)?)
+        let may_have_grown =
+            plan.scope.tenants.is_empty() && listed.stored_rows.is_none_or(|rows| rows > own_rows);
+        let rows = existing
+            .filter(|_| may_have_grown)
+            .map(|table| self.clickhouse.count(&table.live("1")))
+            .transpose()?;
+        Ok(hazards::foreign_rows(&plan.table, &plan.scope, rows.unwrap_or(0), own_rows, &plan.job.allowed)?)
     }
 
     fn views_have(&self, loaded: &str) -> Result<()> {

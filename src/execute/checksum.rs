@@ -193,7 +193,7 @@ impl<'a> ChecksumQuery<'a> {
 
     fn identity(&self) -> BothDialects {
         if self.checksum.key.is_empty() {
-            self.checksum.row_hash()
+            self.checksum.hash(0..self.checksum.fields.len())
         } else {
             self.checksum.hash(self.checksum.key.clone())
         }

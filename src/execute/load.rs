@@ -30,6 +30,7 @@ use crate::source::Source;
 use crate::source::mysql::binlog::Bookmark;
 use crate::source::mysql::direct::Direct;
 use crate::target::connection::{ACCESS_DENIED, Connection, UNKNOWN_TABLE};
+use crate::target::lookups::Listed;
 use crate::target::mutations;
 use crate::{cancel, retry};
 
@@ -295,7 +296,12 @@ impl Stager<'_> {
         self.create(&table, self.plan.create(&table, range))?;
         let started = Instant::now();
         self.transfer(source, &|| self.still_wanted()).run(&self.plan.load(range, &table), shown)?;
-        let piece = self.census(&table)?;
+        let piece = match self.plan.scope.tenants.is_empty()
+            && self.plan.table.target.engine.partition_by.is_none()
+        {
+            true => self.as_listed(table)?,
+            false => self.census(&table)?,
+        };
         self.loader.throttle.pace(piece.rows.saturating_sub(*shown), started)?;
         Ok(piece)
     }
@@ -303,6 +309,19 @@ impl Stager<'_> {
     fn create(&self, table: &TableName, statements: Vec<String>) -> Result<()> {
         self.tables.lock().unwrap().insert(table.clone());
         self.loader.clickhouse.send_each(&statements)
+    }
+
+    /// A new piece with one partition and no tenants has nothing to tell but its size.
+    fn as_listed(&self, table: TableName) -> Result<Piece> {
+        let [Listed { stored_rows: Some(rows), .. }] = self.loader.clickhouse.listed([&table])? else {
+            return self.census(&table);
+        };
+        Ok(Piece {
+            table,
+            rows,
+            shares: vec![rows],
+            partitions: Vec::from_iter((rows > 0).then(|| "all".into())),
+        })
     }
 
     fn census(&self, table: &TableName) -> Result<Piece> {

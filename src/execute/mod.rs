@@ -44,6 +44,8 @@ use crate::target::lock::Lock;
 const WORTH_RESUMING: Duration = Duration::from_secs(5);
 const WORTH_RESUMING_INTERRUPTED: Duration = Duration::from_secs(30);
 
+const LIGHT_AT_ONCE: usize = 64;
+
 /// Runs the programs of one run, whose scopes it holds the lock on.
 pub struct Executor<'a> {
     pub loader: Loader<'a>,
@@ -109,8 +111,11 @@ impl Executor<'_> {
             .and_then(Stager::unfinished_load)
             .filter(|_| is_lost(&error) || started.elapsed() > worth);
         // These are followed at once by another load: of the other tenants, or in another way.
-        let ranges =
-            ranges.filter(|_| !error.is::<RefusedTenants>() && kind_of(&error) != Some(ProblemKind::Moved));
+        let ranges = ranges.filter(|_| {
+            !error.is::<RefusedTenants>()
+                && kind_of(&error) != Some(ProblemKind::Moved)
+                && !program.plan.has_guessed_wrong(&error)
+        });
         let is_in_doubt = Left::of(&error) != Left::OldRows;
         // With ClickHouse gone, the next run clears up.
         if cancel::shielded(|| self.target.is_reachable()) {
@@ -167,14 +172,22 @@ impl Executor<'_> {
         Ok(done)
     }
 
-    /// Works through the tables side by side, showing progress.
-    pub fn each<I: Sync, T: Send>(&self, tables: &[I], work: impl Fn(&I) -> Vec<T> + Sync) -> Vec<T> {
-        let all = || parallel::map(tables, self.loader.jobs, work);
+    /// Works through the tables side by side, showing progress. The `light` ones at the end go many at a time,
+    /// so that they share their questions to the servers; their reads still keep to `--jobs`.
+    pub fn each<I: Sync, T: Send>(
+        &self,
+        tables: &[I],
+        light: usize,
+        work: impl Fn(&I) -> Vec<T> + Sync,
+    ) -> Vec<T> {
+        let (jobs, (heavy, light)) = (self.loader.jobs, tables.split_at(tables.len() - light));
+        let many = if jobs == 1 { 1 } else { jobs.max(LIGHT_AT_ONCE) };
+        let all = || [parallel::map(heavy, jobs, &work), parallel::map(light, many, &work)];
         let finished = self.loader.progress.shown(&self.target.clickhouse, &self.target.run, all);
         self.witness.inspect(|witness| witness.finish());
         if cancel::signalled() {
             self.loader.source.stop_reads(&self.target.run);
         }
-        finished.into_iter().flatten().collect()
+        finished.into_iter().flatten().flatten().collect()
     }
 }

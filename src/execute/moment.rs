@@ -138,7 +138,11 @@ impl Prover<'_> {
         if loading.is_checksummed {
             return self.checksum().of_source(&loading.reading, self.loader.jobs);
         }
-        Ok(Sum { rows: self.source.count(loading.table.source(), &loading.scope.source)?, hash: 0 })
+        let count = || self.source.count(loading.table.source(), &loading.scope.source);
+        Ok(Sum {
+            rows: if self.plan.is_light() { self.loader.budget.spend(count) } else { count() }?,
+            hash: 0,
+        })
     }
 
     /// Fails unless the staged rows have this tally.

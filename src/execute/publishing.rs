@@ -17,7 +17,7 @@ use crate::publish::{Action, Attempt, Publication, Way};
 use crate::schema::clickhouse::table::TableName;
 use crate::target::connection::ACCESS_DENIED;
 use crate::target::shards::ShardLinks;
-use crate::target::state::{self, Footprint, TargetState};
+use crate::target::state::{self, TargetState};
 use crate::target::{Target, mutations};
 use crate::{cancel, console, parallel, retry};
 
@@ -298,7 +298,7 @@ impl<'a> Publisher<'a> {
             }
             Action::Announce => cancel::shielded(|| (self.announce)(attempt.way().0)),
             Action::ConfirmUnwritten => {
-                match Footprint::take(clickhouse, &target.name)?.zip(attempt.state.footprint.as_ref()) {
+                match clickhouse.footprint(&target.name)?.zip(attempt.state.footprint.as_ref()) {
                     Some((now, before)) if now == *before => Ok(()),
                     Some((now, before)) if now.definition != before.definition => {
                         Err(schema_changed(&target.name, "ClickHouse"))

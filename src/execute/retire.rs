@@ -51,7 +51,7 @@ fn attach(clickhouse: &Connection, table: &TableName) -> Result<()> {
 pub fn undo(clickhouse: &Connection, handover: &Handover, rows: u64) -> Result<bool> {
     let (target, old) = (&handover.target.name, handover.table(OLD));
     let is_as_published = |table: &TableName| -> Result<bool> {
-        Ok(Footprint::take(clickhouse, table)?.is_some_and(|now| now.mutation == 0)
+        Ok(clickhouse.footprint(table)?.is_some_and(|now| now.mutation == 0)
             && clickhouse.count(&table.sql())? == rows)
     };
     if !is_as_published(target)? || !fence(clickhouse, handover)? {
@@ -87,14 +87,15 @@ pub fn retire(clickhouse: &Connection, handover: &Handover, old: &TableName) -> 
         && has_base()?
     {
         await_last_user(clickhouse, old)?;
-        let same_count =
-            format!("SELECT (SELECT count() FROM {}) = (SELECT count() FROM {})", old.sql(), base.sql());
-        let (now, same_count) = parallel::both(
-            || cancel::shielded(|| Footprint::take(clickhouse, old)),
-            || clickhouse.row(&same_count),
-        );
+        // Merges may have dropped masked rows from one of them, so only a count can show a difference.
+        let same_count = || -> Result<bool> {
+            let [stored, in_base] = clickhouse.listed([old, &base])?.map(|table| table.stored_rows);
+            Ok((stored.is_some() && stored == in_base)
+                || clickhouse.count(&old.sql())? == clickhouse.count(&base.sql())?)
+        };
+        let (now, same_count) = parallel::both(|| cancel::shielded(|| clickhouse.footprint(old)), same_count);
         let now = now?.context("the ClickHouse user can no longer read system.parts")?;
-        if now != *before || same_count?.get(0) != Some("1") {
+        if now != *before || !same_count? {
             carry_over(clickhouse, handover, old, before, &now)?;
             tables.extend([FROZEN, DIFFERENCE, LATE].map(|role| handover.table(role)));
         }
@@ -123,7 +124,7 @@ fn carry_over(
         )
     };
     if now.definition != before.definition
-        && Footprint::take(clickhouse, target)?.is_none_or(|new| new.definition != now.definition)
+        && clickhouse.footprint(target)?.is_none_or(|new| new.definition != now.definition)
     {
         return Err(give_up("an ALTER", "").of_kind(ProblemKind::Altered).into());
     }

@@ -18,9 +18,10 @@ use crate::target::upload::Upload;
 /// ClickHouse gives up on an upload that is silent for 30 seconds, so ours ends before that and
 /// starts anew with the next block.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
-/// A quarter and an eighth of ClickHouse's defaults.
-const SMALL_PART_ROWS: u64 = 1 << 18;
-const SMALL_PART_BYTES: u64 = 32 << 20;
+/// The rows and bytes of a part. ClickHouse holds several times those bytes in memory, for each range.
+const SMALL_PART: (u64, u64) = (1 << 18, 32 << 20);
+const PART: (u64, u64) = (1 << 20, 64 << 20);
+const BLOCK_BYTES: u64 = 8 << 20;
 pub const STREAM_LOAD: &str = "stream";
 
 pub struct Transfer<'a> {
@@ -54,11 +55,8 @@ impl Transfer<'_> {
     fn labelled<'r>(&self, request: Request<'r>, kind: &str) -> Request<'r> {
         let id = self.loader.clickhouse.query_id(&self.plan.prefix.label(kind));
         let request = request.setting("insert_deduplication_token", &id).id(id);
-        if self.plan.writes_small_parts() {
-            request.parts_of(SMALL_PART_ROWS, SMALL_PART_BYTES)
-        } else {
-            request
-        }
+        let part = if self.plan.writes_small_parts() { SMALL_PART } else { PART };
+        request.parts_of(part, if self.plan.table.source().may_have_wide_rows() { BLOCK_BYTES } else { 0 })
     }
 
     fn on_server(&self, load: &RangeLoad) -> Result<()> {
@@ -91,12 +89,14 @@ impl Transfer<'_> {
         loop {
             (self.wanted)()?;
             match task.poll()? {
+                Polled::Item(batch) if batch.rows == 0 => {}
                 Polled::Item(batch) => {
                     let open = match upload.take() {
                         Some(open) => open,
                         None => self.labelled(clickhouse.request(insert), STREAM_LOAD).upload(compress)?,
                     };
-                    upload.insert(open).send(batch.block)?;
+                    let upload = upload.insert(open);
+                    batch.block.into_iter().try_for_each(|bytes| upload.send(bytes))?;
                     progress.advance(batch.rows as i64);
                     *shown += batch.rows;
                     throttle.pace(batch.rows, heard)?;

@@ -1,13 +1,22 @@
 //! A checksum of rows that both servers compute alike, whatever the order and the casts.
 //!
-//! A row's fields are joined without ambiguity and hashed with SHA-256, and the hashes are
-//! summed. A CRC would miss two rows trading values.
+//! Each field becomes a number of 32 bits. Those of a row are weighed by their place and added, that sum is
+//! hashed, and the rows' hashes are summed. The sum is hashed as decimal text, which is not linear in its
+//! bits: a CRC of the row itself could miss two rows trading values.
+//!
+//! Rows are told apart by SHA-256, which is several times as slow.
 
-use super::cast::{STORED, Wire};
+use super::cast::{Digest, STORED, Wire};
 use super::columns::{ColumnPlan, Substitute};
 use super::hazards::is_constant;
 use super::table::TablePlan;
+use super::work_tables::fingerprint;
 use crate::schema::{clickhouse, mysql};
+
+/// The largest prime of 32 bits.
+const PRIME: u64 = 4_294_967_291;
+/// What no value's number is.
+const NULL: u64 = 1 << 32;
 
 /// One expression in each dialect, with equal results for equal rows.
 #[derive(Debug, Clone)]
@@ -23,6 +32,8 @@ pub struct Field {
     pub text: BothDialects,
     /// That text, delimited so that fields can be joined.
     pub encoded: BothDialects,
+    /// A number of 32 bits that depends on all of the value, or [`NULL`].
+    number: BothDialects,
 }
 
 #[derive(Debug, Clone)]
@@ -49,9 +60,7 @@ fn substitute(plan: &TablePlan, column: &ColumnPlan) -> Result<Option<String>, (
     Ok(values.into_iter().flatten().next())
 }
 
-fn covered(
-    plan: &TablePlan,
-) -> impl Iterator<Item = (&ColumnPlan, &crate::plan::cast::Digest, Option<String>)> {
+fn covered(plan: &TablePlan) -> impl Iterator<Item = (&ColumnPlan, &Digest, Option<String>)> {
     plan.columns
         .iter()
         .filter(|column| column.target.is_stored())
@@ -67,12 +76,11 @@ fn as_stored(column: &ColumnPlan, substitute: Option<&str>) -> String {
 impl Checksum {
     /// Expressions for ClickHouse to evaluate first: the text of each substitute, in hex.
     pub fn constants(plan: &TablePlan) -> Vec<String> {
-        let text =
-            |(column, digest, substitute): (&ColumnPlan, &crate::plan::cast::Digest, Option<String>)| {
-                let stored =
-                    format!("CAST({}, {})", substitute?, clickhouse::quote::text(&column.target.kind.inner));
-                Some(format!("hex({})", digest.clickhouse.replace(STORED, &stored)))
-            };
+        let text = |(column, digest, substitute): (&ColumnPlan, &Digest, Option<String>)| {
+            let stored =
+                format!("CAST({}, {})", substitute?, clickhouse::quote::text(&column.target.kind.inner));
+            Some(format!("hex({})", digest.clickhouse.replace(STORED, &stored)))
+        };
         covered(plan).filter_map(text).collect()
     }
 
@@ -104,11 +112,18 @@ impl Checksum {
             if column.target.kind.nullable {
                 text.clickhouse = format!("if(isNull({name}), NULL, {})", text.clickhouse);
             }
-            if let Some(constant) = substitute.and_then(|_| constants.next()) {
+            let constant = substitute.and_then(|_| constants.next());
+            let number = number(column, digest, &name, constant);
+            if let Some(constant) = constant {
                 text.mysql =
                     format!("IFNULL(CAST({} AS BINARY), {})", text.mysql, mysql::quote::bytes(constant));
             }
-            fields.push(Field { name: column.target.name.clone(), encoded: encode(column, &text), text });
+            fields.push(Field {
+                name: column.target.name.clone(),
+                encoded: encode(column, &text),
+                text,
+                number,
+            });
         }
         let is_field = |column: &&ColumnPlan| fields.iter().any(|field| field.name == column.target.name);
         let uncovered = plan
@@ -162,8 +177,26 @@ impl Checksum {
         }
     }
 
+    /// 32 bits of the hash of all fields.
     pub fn row_hash(&self) -> BothDialects {
-        self.hash(0..self.fields.len())
+        // As large as keeps the sum below 2^63, and unrelated, so that small changes of two fields do not cancel.
+        let bits = 29 - self.fields.len().next_power_of_two().ilog2();
+        let weight = |at: usize| {
+            let random = u64::from_str_radix(&fingerprint(&at.to_string()), 16).unwrap_or_default();
+            (1 << bits) | (random % (1 << bits)) | 1
+        };
+        let sum = |side: fn(&BothDialects) -> &String| {
+            let terms = self
+                .fields
+                .iter()
+                .enumerate()
+                .map(|(at, field)| format!("{} * {}", side(&field.number), weight(at)));
+            balanced_sum(&terms.collect::<Vec<_>>())
+        };
+        BothDialects {
+            mysql: format!("CRC32({})", sum(|both| &both.mysql)),
+            clickhouse: format!("CRC32(toString({}))", sum(|both| &both.clickhouse)),
+        }
     }
 
     /// The aggregate over all rows.
@@ -173,6 +206,49 @@ impl Checksum {
             mysql: format!("IFNULL(SUM({}), 0)", row.mysql),
             clickhouse: format!("sum(toUInt128({}))", row.clickhouse),
         }
+    }
+}
+
+/// Neither server takes a chain of a thousand additions.
+fn balanced_sum(terms: &[String]) -> String {
+    match terms {
+        [] => "0".into(),
+        [only] => only.clone(),
+        _ => format!(
+            "({} + {})",
+            balanced_sum(&terms[..terms.len() / 2]),
+            balanced_sum(&terms[terms.len() / 2..])
+        ),
+    }
+}
+
+/// `stored` is the target's value, and `constant` the text of what takes the place of a NULL.
+fn number(column: &ColumnPlan, digest: &Digest, stored: &str, constant: Option<&Vec<u8>>) -> BothDialects {
+    let (mysql, clickhouse) = (&digest.mysql, &digest.clickhouse);
+    let in_mysql = |value: &str| match (&digest.number, &column.source.kind.kind) {
+        (Some(_), _) => format!("(({value}) | 0) % {PRIME}"),
+        // Bytes may end with their own CRC, which gives them all the same one.
+        (_, mysql::types::Kind::Binary { .. }) => format!("CRC32(SHA2({value}, 256))"),
+        _ => format!("CRC32({value})"),
+    };
+    let clickhouse = match (&digest.number, &column.source.kind.kind) {
+        (Some(number), _) => format!("toUInt64({number}) % {PRIME}"),
+        (_, mysql::types::Kind::Binary { .. }) => {
+            format!("toUInt64(CRC32(lower(hex(SHA256({clickhouse})))))")
+        }
+        _ => format!("toUInt64(CRC32({clickhouse}))"),
+    };
+    let clickhouse = clickhouse.replace(STORED, &format!("assumeNotNull({stored})"));
+    let instead = constant.map_or(NULL.to_string(), |text| match digest.number {
+        Some(_) => in_mysql(&String::from_utf8_lossy(text)),
+        None => in_mysql(&mysql::quote::bytes(text)),
+    });
+    BothDialects {
+        mysql: format!("IFNULL({}, {instead})", in_mysql(mysql)),
+        clickhouse: match column.target.kind.nullable {
+            true => format!("if(isNull({stored}), {NULL}, {clickhouse})"),
+            false => format!("({clickhouse})"),
+        },
     }
 }
 
@@ -195,7 +271,7 @@ fn encode(column: &ColumnPlan, text: &BothDialects) -> BothDialects {
             format!("concat(toString(length({clickhouse})), ':', {clickhouse})"),
         )
     } else {
-        // The text of a number or a time holds no comma.
+        // The text of a number or a time holds no comma, and a float's bytes are always eight.
         (format!("CAST({mysql} AS BINARY)"), clickhouse.clone())
     };
     BothDialects {

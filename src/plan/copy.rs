@@ -19,7 +19,7 @@ use super::table::TablePlan;
 use super::work_tables::{WorkTablePrefix, create_like, fingerprint};
 use super::{drift, ttl};
 use crate::console::number;
-use crate::problem::Problem;
+use crate::problem::{Problem, ProblemKind, kind_of};
 use crate::publish::{Publication, Way};
 use crate::schema::clickhouse::table::Filling;
 use crate::schema::mysql::select::Condition;
@@ -51,6 +51,8 @@ pub struct CopyPlan {
     pub method: Method,
     /// From 0. Each try at reading has working tables of its own.
     pub attempt: usize,
+    /// Whether new columns have their usual types, which some value may yet turn out not to fit.
+    pub has_guessed_types: bool,
     /// With `--checksum`: the values of [`Checksum::constants`].
     pub constants: Vec<Vec<u8>>,
     /// The way to publish, unless the target's state then rules it out.
@@ -99,6 +101,16 @@ impl CopyPlan {
         self.reading.estimated_rows.unwrap_or_else(|| self.old_rows())
     }
 
+    /// Whether a load may have failed only for want of other types.
+    pub fn has_guessed_wrong(&self, error: &anyhow::Error) -> bool {
+        self.has_guessed_types && kind_of(error) == Some(ProblemKind::Value)
+    }
+
+    /// Whether the statements around the rows are the whole cost, and it holds no connection between them.
+    pub fn is_light(&self) -> bool {
+        self.table.source().is_tiny() && self.reading.ranges.len() == 1 && self.method != Method::Snapshot
+    }
+
     pub fn checksum(&self) -> Checksum {
         Checksum::new(&self.table, &self.constants)
     }
@@ -112,8 +124,7 @@ impl CopyPlan {
     /// The same plan on the stream route, which alone can read in a snapshot of ours.
     pub fn streamed(mut self) -> Self {
         if self.route.route != Route::Stream {
-            let why = "it is read in one snapshot".into();
-            self.route = Choice { route: Route::Stream, transport: Transport::Binary, why };
+            self.route = Choice::stream("it is read in one snapshot");
         }
         self
     }

@@ -59,6 +59,7 @@ pub struct CopyJob {
     pub consistent: bool,
     pub no_snapshot: bool,
     pub resume: bool,
+    pub is_dry_run: bool,
 }
 
 impl CopyJob {

@@ -99,16 +99,14 @@ impl Loading {
         self.identity.is_some() && self.method.is_resumable() && self.reading.ranges.len() > 1
     }
 
-    /// Whether the load writes small parts and leaves them unmerged. A lone range then writes while
-    /// it reads, and wide rows go through memory that ClickHouse has already touched. A larger load,
-    /// or one over partitions, would leave too many parts so; a cluster may not let us stop merges.
+    /// Whether the load writes small parts and leaves them unmerged. ClickHouse then writes while it
+    /// reads, and through memory that it has already touched. A larger load, or one over partitions,
+    /// would leave too many parts so; a cluster may not let us stop merges.
     pub fn writes_small_parts(&self) -> bool {
         const MOST_ROWS: u64 = 16_000_000;
         const MOST_BYTES: u64 = 2 << 30;
-        const WIDE_ROW: u64 = 1 << 10;
         let (target, reading) = (&self.table.target, &self.reading);
-        let gains = |rows: u64| reading.ranges.len() == 1 || reading.estimated_bytes / rows >= WIDE_ROW;
-        reading.estimated_rows.is_some_and(|rows| (1..=MOST_ROWS).contains(&rows) && gains(rows))
+        reading.estimated_rows.is_some_and(|rows| rows <= MOST_ROWS)
             && reading.estimated_bytes <= MOST_BYTES
             && target.engine.partition_by.is_none()
             && !target.is_clustered()

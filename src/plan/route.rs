@@ -25,6 +25,12 @@ pub struct Choice {
     pub why: String,
 }
 
+impl Choice {
+    pub fn stream(why: impl Into<String>) -> Self {
+        Self { route: Route::Stream, transport: Transport::Binary, why: why.into() }
+    }
+}
+
 pub fn choose(
     plan: &TablePlan,
     asked: Option<Route>,
@@ -42,9 +48,7 @@ pub fn choose(
         }),
     };
     let on_server = |transport, why: &str| Choice { route: Route::Server, transport, why: why.into() };
-    let on_stream = |why: String| {
-        reach.stream.clone().map(|()| Choice { route: Route::Stream, transport: Transport::Binary, why })
-    };
+    let on_stream = |why: String| reach.stream.clone().map(|()| Choice::stream(why));
     match (asked, server) {
         (Some(Route::Stream), _) => on_stream("as asked".into()),
         (Some(Route::Server), server) => Ok(on_server(server?, "as asked")),

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::copy::CopyPlan;
 use super::moment::Moment;
 use super::rules::Rules;
+use super::sync::sweep::Sweep;
 use super::table::TablePlan;
 use super::work_tables::fingerprint;
 use crate::source::mysql::binlog::Bookmark;
@@ -69,6 +70,9 @@ pub struct Saved {
     pub mark: Option<Mark>,
     #[serde(deserialize_with = "known", skip_serializing_if = "Option::is_none")]
     pub moment: Option<Moment>,
+    /// `None` where the run has counted all rows.
+    #[serde(deserialize_with = "known", skip_serializing_if = "Option::is_none")]
+    pub sweep: Option<Sweep>,
 }
 
 impl Saved {

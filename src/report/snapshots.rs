@@ -47,6 +47,7 @@ fn server() -> ClickhouseServer {
         time_zone: "UTC".into(),
         wide_dates: false,
         drops_at_once: true,
+        threads: 2,
     }
 }
 
@@ -142,6 +143,7 @@ fn plan(engine: Option<&str>, tenants: &[&str], route: Route) -> CopyPlan {
         reading: Reading { ranges: vec![Condition::everything()], ..Reading::default() },
         method: Method::Unchanged,
         attempt: 0,
+        has_guessed_types: false,
         constants: Vec::new(),
         version: 1,
         job: Arc::default(),

@@ -38,6 +38,13 @@ pub fn one(format: Format, result: &Result<Synced, Failed>) {
             let line = |(share, tally): (&Share, &Tally)| {
                 let counted = match casts::tenant_found(share, tally.held + tally.changed) {
                     Some(false) => casts::NO_SUCH_TENANT.into(),
+                    _ if tally.sweep.is_some() => {
+                        format!(
+                            "{} in all; counts match in the {} that were due",
+                            rows(tally.held),
+                            number(tally.target)
+                        )
+                    }
                     _ => format!("counts match at {}", number(tally.target)),
                 };
                 format!(
@@ -103,7 +110,10 @@ fn plan(synced: &Synced) -> &CopyPlan {
 /// For one share: the rows that changed, and the rows that there are.
 fn figures(synced: &Synced, at: usize) -> (u64, u64) {
     match &synced.done {
-        Done::Applied(applied) => (applied.tallies[at].changed, applied.tallies[at].target),
+        Done::Applied(applied) => {
+            let Tally { changed, target, held, sweep, .. } = &applied.tallies[at];
+            (*changed, if sweep.is_some() { *held } else { *target })
+        }
         Done::Copied(_, copied) => (copied.rows[at], copied.rows[at]),
     }
 }

@@ -9,6 +9,7 @@ use clickhouse::Client;
 use tokio::time::{sleep, timeout};
 
 use super::http::{self, ClickhouseEndpoint, RUNTIME, classify};
+use super::lookups::Lookups;
 use super::relay::Relay;
 use super::settings::{ALWAYS_LIFTED, LIFTED_TO_GREET, Need, PINNED, Pins, TUNED};
 use crate::problem::{Lost, ProblemKind, is_lost, kind_of, nearest_hint, problem, server_code};
@@ -41,6 +42,7 @@ pub struct Connection {
     client: Client,
     pins: Arc<Pins>,
     processes: &'static str,
+    pub(super) lookups: Arc<Lookups>,
     /// Starts the query_id of every statement of this run.
     pub prefix: String,
     /// The quickest answer so far, in microseconds.
@@ -70,6 +72,7 @@ impl Connection {
             client: http::client(endpoint)?,
             pins: Arc::new(Pins::choose(&[])),
             processes: "system.processes",
+            lookups: Arc::default(),
             prefix: query_prefix(run),
             quickest: Arc::new(u64::MAX.into()),
             endpoint: Arc::new(endpoint.clone()),
@@ -128,7 +131,8 @@ impl Connection {
             "SELECT version(), serverTimeZone(), \
              toString(toDateTime64OrZero('9999-12-31 00:00:00', 6, 'UTC')) LIKE '9999-12-31%', \
              toJSONString(groupArrayIf([name, value, toString(readonly), max, min], name IN ({names}))), \
-             toJSONString((SELECT groupArray(name) FROM system.databases)), queryID() FROM system.settings"
+             toJSONString((SELECT groupArray(name) FROM system.databases)), queryID(), \
+             extract(anyIf(value, name = 'max_threads'), '[0-9]+') FROM system.settings"
         );
         let row = single(self.request(sql).within(PATIENCE).rows()?)?;
         let (version, is_relayed) = (row.text(0), !row.text(5).starts_with(&self.prefix));
@@ -138,6 +142,7 @@ impl Connection {
             time_zone: row.text(1),
             wide_dates: row.text(2) == "1",
             drops_at_once,
+            threads: row.optional(6).unwrap_or(1),
         };
         let settings: Vec<Vec<Option<String>>> = serde_json::from_str(&row.text(3))?;
         ensure!(!settings.is_empty(), "ClickHouse cut its answer short");
@@ -344,9 +349,11 @@ impl Request<'_> {
         self
     }
 
-    /// Has an INSERT write a part once it has this many rows or bytes, if the profile allows.
-    pub fn parts_of(self, rows: u64, bytes: u64) -> Self {
-        let settings = TUNED.into_iter().zip([rows, bytes]).filter(|_| self.connection.pins.tunable);
+    /// Has an INSERT write a part once it has this many rows or bytes, if the profile allows. Unless
+    /// `block_bytes` is 0, it ends a block from MySQL, which otherwise has 65,000 rows of any width.
+    pub fn parts_of(self, (rows, bytes): (u64, u64), block_bytes: u64) -> Self {
+        let settings =
+            TUNED.into_iter().zip([rows, bytes, block_bytes]).filter(|_| self.connection.pins.tunable);
         settings
             .collect::<Vec<_>>()
             .into_iter()

@@ -9,6 +9,7 @@ use serde_json::{Number, Value};
 
 use super::connection::{Connection, UNKNOWN_TABLE};
 use super::history::History;
+use crate::batch::Batch;
 use crate::plan::saved::Saved;
 use crate::problem::server_code;
 use crate::publish::Way;
@@ -106,12 +107,18 @@ pub struct Ledger {
     clickhouse: Connection,
     pub table: TableName,
     exists: AtomicBool,
+    writes: Batch<Vec<Entry>, ()>,
 }
 
 impl Ledger {
     pub fn new(clickhouse: &Connection, work_database: &str) -> Self {
         let table = TableName::new(work_database, NAME);
-        Self { clickhouse: clickhouse.clone(), table, exists: AtomicBool::new(false) }
+        Self {
+            clickhouse: clickhouse.clone(),
+            table,
+            exists: AtomicBool::new(false),
+            writes: Batch::default(),
+        }
     }
 
     /// A row written twice, after a dropped connection, does no harm.
@@ -119,6 +126,10 @@ impl Ledger {
         if entries.is_empty() {
             return Ok(());
         }
+        self.writes.ask(entries.into(), |all| self.insert(&all.concat()).map(|()| vec![(); all.len()]))
+    }
+
+    fn insert(&self, entries: &[Entry]) -> Result<()> {
         if !self.exists.load(Ordering::Relaxed) {
             let columns = COLUMNS.map(|(name, kind)| format!("`{name}` {kind}")).join(", ");
             self.clickhouse.execute(&format!(

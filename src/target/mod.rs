@@ -6,6 +6,7 @@ pub mod history;
 pub mod http;
 pub mod ledger;
 pub mod lock;
+pub mod lookups;
 pub mod mutations;
 pub mod native;
 pub mod relay;

@@ -4,6 +4,9 @@ use bytes::Bytes;
 
 use crate::schema::clickhouse::types::Integer;
 
+/// A value of this size is sent from where it is, in slices no longer than this.
+pub const LARGE_VALUE: usize = 4 << 20;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum NativeType {
     Integer(Integer),
@@ -33,6 +36,8 @@ pub struct Column {
     field: Field,
     nulls: Vec<u8>,
     data: Vec<u8>,
+    /// A value that follows the data. Its row is the block's last.
+    large: Bytes,
 }
 
 /// Each `push` says whether the column can hold such a value.
@@ -71,6 +76,13 @@ impl Column {
         self.field.kind == NativeType::String
     }
 
+    pub fn push_large(&mut self, value: Vec<u8>) -> bool {
+        self.mark_present();
+        put_varint(&mut self.data, value.len() as u64);
+        self.large = value.into();
+        self.field.kind == NativeType::String
+    }
+
     #[inline]
     fn mark_present(&mut self) {
         if self.field.nullable {
@@ -93,7 +105,12 @@ pub struct Block {
 
 impl Block {
     pub fn new(fields: &[Field]) -> Self {
-        let column = |field: &Field| Column { field: field.clone(), nulls: Vec::new(), data: Vec::new() };
+        let column = |field: &Field| Column {
+            field: field.clone(),
+            nulls: Vec::new(),
+            data: Vec::new(),
+            large: Bytes::new(),
+        };
         Self { columns: fields.iter().map(column).collect(), rows: 0 }
     }
 
@@ -101,9 +118,9 @@ impl Block {
         self.columns.iter().map(|column| column.nulls.len() + column.data.len()).sum()
     }
 
-    /// The encoded block. This one is then empty, and keeps its buffers.
-    pub fn take(&mut self) -> Bytes {
-        let mut out = Vec::with_capacity(self.bytes() + 64 * self.columns.len());
+    /// The encoded block, in pieces. This one is then empty, and keeps its buffers.
+    pub fn take(&mut self) -> Vec<Bytes> {
+        let (mut pieces, mut out) = (Vec::new(), Vec::with_capacity(self.bytes() + 64 * self.columns.len()));
         put_varint(&mut out, self.columns.len() as u64);
         put_varint(&mut out, std::mem::take(&mut self.rows));
         for column in &mut self.columns {
@@ -111,8 +128,14 @@ impl Block {
             put_string(&mut out, column.field.type_name().as_bytes());
             out.append(&mut column.nulls);
             out.append(&mut column.data);
+            let mut large = std::mem::take(&mut column.large);
+            pieces.extend((!large.is_empty()).then(|| std::mem::take(&mut out).into()));
+            while !large.is_empty() {
+                pieces.push(large.split_to(large.len().min(LARGE_VALUE)));
+            }
         }
-        out.into()
+        pieces.extend((!out.is_empty()).then(|| out.into()));
+        pieces
     }
 }
 

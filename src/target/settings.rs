@@ -38,8 +38,9 @@ pub const PINNED: &[(&str, &str, Need)] = &[
     ("final", "0", Writing),
     ("precise_float_parsing", "1", Writing),
     ("external_table_functions_use_nulls", "1", Writing),
-    ("external_storage_max_read_rows", "0", Writing),
-    ("external_storage_max_read_bytes", "0", Writing),
+    // These end a block from MySQL, not the read, and cost time.
+    ("external_storage_max_read_rows", "0", Wanted),
+    ("external_storage_max_read_bytes", "0", Wanted),
     // Guards keep every other NULL away from a column that is not nullable.
     ("insert_null_as_default", "1", Writing),
     ("cast_string_to_date_time_mode", "basic", Writing),
@@ -119,8 +120,9 @@ pub const LIFTED_TO_GREET: [&str; 6] = [
     "max_result_bytes",
 ];
 
-/// Settings that only make a load quicker. They are sent where the profile puts no bounds on them.
-pub const TUNED: [&str; 2] = ["min_insert_block_size_rows", "min_insert_block_size_bytes"];
+/// Settings that only make a load quicker, or smaller in memory. They are sent where the profile puts no bounds on them.
+pub const TUNED: [&str; 3] =
+    ["min_insert_block_size_rows", "min_insert_block_size_bytes", "external_storage_max_read_bytes"];
 
 pub struct Pins {
     /// Every pinned setting that this server has and lets us hold.

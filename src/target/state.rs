@@ -6,11 +6,9 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
 
-use super::catalog::UUID;
 use super::connection::Connection;
 use super::mutations::Wait;
 use crate::parallel;
-use crate::plan::work_tables::BASE;
 use crate::problem::{problem, server_code};
 use crate::publish::{Publication, Way, whole_table};
 use crate::row::{Row, single};
@@ -38,36 +36,14 @@ pub fn naming(table: &TableName) -> String {
     format!("database = {} AND table = {}", quote::text(&table.database), quote::text(&table.table))
 }
 
-fn in_catalog(table: &TableName, value: &str) -> String {
-    let (database, name) = (quote::text(&table.database), quote::text(&table.table));
-    format!("(SELECT any({value}) FROM system.tables WHERE database = {database} AND name = {name})")
-}
-
 /// Empty for a table that does not exist.
 pub fn uuid_of(clickhouse: &Connection, table: &TableName) -> Result<String> {
-    Ok(clickhouse.row(&format!("SELECT {}", in_catalog(table, UUID)))?.text(0))
+    clickhouse.listed([table]).map(|[listed]| listed.uuid)
 }
 
 /// The part of its uuid that a table passes on to each shadow that takes its place.
 pub fn lineage(uuid: &str) -> &str {
     uuid.get(..24).unwrap_or(uuid)
-}
-
-impl Footprint {
-    /// `None` if the user may not see parts.
-    pub fn take(clickhouse: &Connection, table: &TableName) -> Result<Option<Self>> {
-        let definition =
-            "hex(cityHash64(substring(create_table_query, position(create_table_query, ' (`'))))";
-        let sql = format!(
-            "SELECT untuple({}), (SELECT max(max_block_number) FROM system.parts WHERE {name} AND active), \
-             max(arrayMax(`block_numbers.number`)), countIf(NOT is_done) FROM system.mutations WHERE {name}",
-            format_args!("assumeNotNull({})", in_catalog(table, &format!("({UUID}, {definition})"))),
-            name = naming(table)
-        );
-        let Some(row) = clickhouse.rows_if_allowed(&sql)?.map(single).transpose()? else { return Ok(None) };
-        let (block, mutation, unfinished) = (row.number(2)?, row.number(3)?, row.number(4)?);
-        Ok(Some(Self { uuid: row.text(0), definition: row.text(1), block, mutation, unfinished }))
-    }
 }
 
 #[derive(Debug, Clone, Default)]
@@ -110,7 +86,7 @@ impl TargetState {
         let reads_parts = matches!(way, Way::Swap | Way::Exchange);
         let parts = || -> Result<_> {
             // In this order, a write that the list of partitions misses changes the footprint.
-            let footprint = Footprint::take(clickhouse, &target.name)?;
+            let footprint = clickhouse.footprint(&target.name)?;
             let is_listed = *way == Way::Swap || !clickhouse.server.attaches_all_at_once();
             let rows = if is_listed {
                 clickhouse.rows_if_allowed(&partitions_sql(target))?
@@ -158,18 +134,18 @@ impl TargetState {
 
     fn of_names(clickhouse: &Connection, publication: &Publication, may_swap: bool) -> Result<Self> {
         let Publication { target, staging, prefix, .. } = publication;
-        let (work, ours) = (quote::text(&prefix.database), quote::text(&prefix.name("").table));
-        let row = clickhouse.row(&format!(
-            "SELECT {}, {}, (SELECT count() FROM system.tables WHERE database = {work} \
-             AND match(name, '^{OWN_PREFIX}{}_.*_{BASE}[0-9]+$') AND NOT startsWith(name, {ours})), \
-             min(engine IN ('Atomic', 'Overlay')) FROM system.databases WHERE name IN ({work}, {})",
-            in_catalog(&target.name, UUID),
-            in_catalog(staging, UUID),
-            prefix.table,
-            quote::text(&target.name.database)
-        ))?;
-        let (target_uuid, staging_uuid) = (row.text(0), row.text(1));
-        let (has_leftovers, is_atomic) = (row.text(2) != "0", row.text(3) == "1");
+        let (listed, bases) = parallel::both(
+            || clickhouse.listed([&target.name, staging]),
+            || clickhouse.bases(&prefix.database),
+        );
+        let ([target, staging], of_table, ours) =
+            (listed?, format!("{OWN_PREFIX}{}_", prefix.table), prefix.name("").table);
+        let has_leftovers = bases?.iter().any(|base| base.starts_with(&of_table) && !base.starts_with(&ours));
+        // In a dry run there is no staging, and the work database is taken to be like the target's.
+        let is_atomic = [&target, &staging]
+            .iter()
+            .all(|table| table.is_atomic || table.uuid.is_empty() && table.definition.is_empty());
+        let (target_uuid, staging_uuid) = (target.uuid, staging.uuid);
         Ok(Self { target_uuid, staging_uuid, has_leftovers, is_atomic, may_swap, ..Self::default() })
     }
 

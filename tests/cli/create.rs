@@ -193,3 +193,31 @@ fn add_columns_brings_new_mysql_columns_but_not_ignored_ones() {
     assert_eq!(due, "9999-12-31 00:00:00");
     cli.run("diff").ok();
 }
+
+#[test]
+fn dates_are_looked_at_only_once_one_does_not_fit_the_usual_type() {
+    let pair = database();
+    pair.mysql(&format!(
+        "CREATE TABLE days (id INT PRIMARY KEY, org_id INT, day DATE NOT NULL); INSERT INTO days SELECT n, n % 2, '2024-01-01' FROM {};
+         ANALYZE TABLE days",
+        crate::support::numbers(60_000)
+    ));
+    let looks = || {
+        pair.mysql_value(
+            "SELECT IFNULL(SUM(COUNT_STAR), 0) > 0 FROM performance_schema.events_statements_summary_by_digest
+             WHERE SCHEMA_NAME = DATABASE() AND DIGEST_TEXT LIKE 'SELECT %DAYOFMONTH%'",
+        )
+    };
+    for (change, kind, looked) in [("'2024-02-02'", "Date32", "0"), ("'0000-00-00'", "Nullable(Date32)", "1")]
+    {
+        pair.mysql(&format!("SET sql_mode = ''; UPDATE days SET day = {change} WHERE id = 59999"));
+        Cli::new(&pair).run("copy --table days --create --tenant 0 --tenant 1").ok().never_says("--resume");
+        assert_eq!(
+            pair.clickhouse("SELECT count(), any(toTypeName(day)) FROM days"),
+            format!("60000\t{kind}")
+        );
+        assert_eq!(looks(), looked);
+        crate::support::assert_no_staging(&pair);
+        pair.clickhouse("DROP TABLE days");
+    }
+}

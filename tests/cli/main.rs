@@ -18,6 +18,7 @@ mod key_ranges;
 mod manual;
 mod many;
 mod matrix;
+mod memory;
 mod moment;
 mod names;
 mod one_tunnel;

@@ -204,3 +204,30 @@ fn a_checksum_follows_lossy_columns_and_names_those_it_cannot() {
     pair.mysql("UPDATE t SET rounded = 1.245, clamped = 254, nulled = 0, at = '2024-01-01 00:00:01.5'");
     cli.run("verify --checksum").exits(1).says("differs in rounded, clamped, nulled, at\n");
 }
+
+#[test]
+fn changes_that_a_plain_crc_or_a_wrapped_integer_would_hide() {
+    let pair = database();
+    // Each value of `packet` ends with its own CRC, and so has the same CRC as any other such.
+    let packet = |text: &str| format!("CONCAT('{text}', REVERSE(UNHEX(LPAD(HEX(CRC32('{text}')), 8, '0'))))");
+    pair.mysql(&format!(
+        "CREATE TABLE t (id INT PRIMARY KEY, a INT, b INT, big BIGINT, packet BLOB, x DOUBLE);
+         INSERT INTO t VALUES (1, 10, 20, 5, {}, 0), (2, 11, 21, 5, '', 2)",
+        packet("one")
+    ));
+    let cli = Cli::new(&pair);
+    let other_packet = format!("packet = {}", packet("two"));
+    for change in [
+        "a = 21 - a",
+        "a = a + 1, b = b - 1",
+        "a = a + 10, b = b - 10",
+        "big = big + 4294967296",
+        "x = 2 - x",
+        &other_packet,
+    ] {
+        cli.run("copy --table t --create --checksum").ok();
+        let rows = if change == other_packet { "id = 1" } else { "TRUE" };
+        pair.mysql(&format!("UPDATE t SET {change} WHERE {rows}"));
+        cli.run("verify --table t --checksum").exits(1).says("id = 1: differs in");
+    }
+}

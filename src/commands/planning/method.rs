@@ -60,6 +60,9 @@ fn side_by_side(witness: &Witness, plan: &CopyPlan) -> Result<Option<Method>> {
         ));
     }
     if !table.has_snapshots() {
+        if job.consistent {
+            witness.await_rest(table)?;
+        }
         return Ok(times_tell.then_some(Method::Unchanged));
     }
     if job.consistent {

@@ -36,6 +36,9 @@ use crate::target::survey::Survey;
 use crate::target::{Target, mutations};
 use crate::{cancel, console};
 
+/// From so many tiny tables on, a run treats them in bulk.
+pub const MANY_TABLES: usize = 16;
+
 pub struct Plans {
     /// Largest first.
     pub plans: Vec<CopyPlan>,
@@ -70,7 +73,7 @@ pub fn preview(
     job: &CopyJob,
     purpose: Purpose,
 ) -> Result<Plans> {
-    plan(source, witness, target, job, purpose, |scopes| {
+    plan(source, witness, target, &CopyJob { is_dry_run: true, ..job.clone() }, purpose, |scopes| {
         Ok(Surveyed { survey: survey(target, scopes)?, blocked: Vec::new() })
     })
 }
@@ -114,7 +117,17 @@ pub fn plan(
         );
     }
     let tables = inspect::pair(source, target, selection, sources, &surveyed.survey.catalog)?;
-    let planner = Planner { source, witness, target, job, purpose, surveyed: &surveyed, router: &router };
+    let has_many_tiny = tables.iter().filter(|table| table.source.is_tiny()).count() >= MANY_TABLES;
+    let planner = Planner {
+        has_many_tiny,
+        source,
+        witness,
+        target,
+        job,
+        purpose,
+        surveyed: &surveyed,
+        router: &router,
+    };
     let (mut plans, mut refused) = (Vec::new(), Vec::new());
     for (table, (plan, failed)) in
         tables.iter().zip(parallel::map(&tables, job.jobs, |table| planner.plan(table)))
@@ -176,6 +189,7 @@ struct Planner<'a> {
     job: &'a Arc<CopyJob>,
     witness: Option<&'a Witness>,
     purpose: Purpose,
+    has_many_tiny: bool,
     surveyed: &'a Surveyed,
     router: &'a Router<'a>,
 }
@@ -206,7 +220,8 @@ impl Planner<'_> {
         if shares.sift(shares.open.iter().map(unless_blocked).collect::<Vec<_>>()).is_empty() {
             return Ok(None);
         }
-        let (table, route) = self.plan_table(inspected)?;
+        let has_guessed_types = !job.is_dry_run && probe::can_wait(job, inspected);
+        let (table, route) = self.plan_table(inspected, has_guessed_types)?;
         let mut seen = HashMap::new();
         let scope_of = |tenant: &Option<String>| {
             let scope = Scope::new(&table, tenant.as_deref())?;
@@ -251,6 +266,7 @@ impl Planner<'_> {
             reading: Reading::default(),
             method: Method::Still,
             attempt: 0,
+            has_guessed_types,
             constants: if job.checksum {
                 checksum::constants(&target.clickhouse, &table)?
             } else {
@@ -272,16 +288,24 @@ impl Planner<'_> {
         Ok(Some(plan))
     }
 
-    fn plan_table(&self, table: &Inspected) -> Result<(Arc<TablePlan>, Choice)> {
+    fn plan_table(&self, table: &Inspected, guesses: bool) -> Result<(Arc<TablePlan>, Choice)> {
         let (clickhouse, servers) = (&self.target.clickhouse, servers(self.source, self.target));
-        let probed = probe::probe(self.source, servers, self.job, table)?;
+        let probed =
+            if guesses { Default::default() } else { probe::probe(self.source, servers, self.job, table)? };
         let plan = TablePlan::new(table.clone(), &self.job.allowed, &probed, servers)?;
         plan.require_rules()?;
         facts::check_constants(clickhouse, &plan)?;
         if self.surveyed.survey.mutating.contains(&plan.target.name.table) {
             mutations::await_foreign_mutations(clickhouse, &plan.target.name)?;
         }
-        let route = (self.router)(&plan)?;
+        let mut route = (self.router)(&plan)?;
+        if self.has_many_tiny
+            && table.source.is_tiny()
+            && self.job.route.is_none()
+            && self.source.place().is_direct
+        {
+            route = Choice::stream("opening mysql() would cost more than these few rows");
+        }
         Ok((Arc::new(plan), route))
     }
 }

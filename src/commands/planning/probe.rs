@@ -1,9 +1,13 @@
-//! Looking at a source's values before choosing the types of new columns.
+//! Looking at a source's values to choose the types of new columns. That is a second scan, so a copy first
+//! tries the usual types, whose guards stop any value that needs another.
 
 use anyhow::Result;
 
+use crate::commands::connect::servers;
+use crate::execute::checksum;
 use crate::parallel;
 use crate::plan::cast::{Servers, date_range};
+use crate::plan::copy::CopyPlan;
 use crate::plan::create::{Needs, Probed, needs_probe};
 use crate::plan::job::CopyJob;
 use crate::plan::scope::{Scope, Tenant};
@@ -13,10 +17,37 @@ use crate::schema::mysql::table::SourceColumn;
 use crate::schema::mysql::types::Kind;
 use crate::source::Source;
 use crate::source::mysql::reading::Split;
+use crate::target::Target;
 
 /// Up to this size a table is probed whole, so that its new target suits later tenants too.
 /// In a larger one, a small tenant's first copy must not cost a scan of everyone's rows.
 const PROBED_WHOLE: u64 = 50_000;
+
+/// Whether a load into the usual types would meet, and refuse, every value that a probe would find.
+pub fn can_wait(job: &CopyJob, table: &Inspected) -> bool {
+    let mut probed = table.to_create(&job.allowed);
+    probed.retain(|column| needs_probe(column, &table.options));
+    let reads_all = job.selection.tenants.is_empty() || table.source.estimated_rows > PROBED_WHOLE;
+    let is_configured = |column: &&SourceColumn| table.options.column(&column.name).is_some();
+    // The ranges that `--resume` brings may be of other types.
+    !probed.is_empty() && reads_all && !probed.iter().any(is_configured) && !job.resume
+}
+
+/// The same plan, with the types that the values need.
+pub fn settle(source: &dyn Source, target: &Target, plan: &CopyPlan) -> Result<CopyPlan> {
+    let (servers, inspected) = (servers(source, target), &plan.table.inspected);
+    let probed = probe(source, servers, &plan.job, inspected)?;
+    let table = TablePlan::new(inspected.clone(), &plan.job.allowed, &probed, servers)?;
+    let constants =
+        if plan.job.checksum { checksum::constants(&target.clickhouse, &table)? } else { Vec::new() };
+    Ok(CopyPlan {
+        table: table.into(),
+        constants,
+        has_guessed_types: false,
+        attempt: plan.job.tries_at_a_moment(),
+        ..plan.clone()
+    })
+}
 
 pub fn probe(source: &dyn Source, servers: Servers, job: &CopyJob, table: &Inspected) -> Result<Probed> {
     let mut columns = table.to_create(&job.allowed);

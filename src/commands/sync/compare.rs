@@ -33,7 +33,7 @@ use crate::target::ledger::unix_seconds;
 
 const MEMORY_LIMIT_EXCEEDED: u32 = 241;
 
-fn unix_millis() -> u64 {
+pub fn unix_millis() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
 }
 

@@ -5,6 +5,7 @@ use std::sync::mpsc;
 
 use anyhow::Result;
 
+use super::compare::unix_millis;
 use super::decide::{ChangeSource, Doubt, RoundPlan};
 use super::round::{Applied, Round, Tally};
 use crate::commands::planning::method;
@@ -13,11 +14,16 @@ use crate::execute::follow::{self, Followed, Keys};
 use crate::execute::load::Staged;
 use crate::execute::moment::changed_without_snapshots;
 use crate::parallel;
+use crate::plan::columns::ColumnPlan;
 use crate::plan::copy::{CopyPlan, Share};
 use crate::plan::moment::{Method, Moment};
 use crate::plan::program::Program;
 use crate::plan::saved::Mark;
+use crate::plan::scope::Scope;
+use crate::plan::sync::keys::Identity;
+use crate::plan::sync::sweep::{self, COUNTED_WHOLE, Part, Sweep};
 use crate::plan::sync::{FullCopy, patch};
+use crate::schema::mysql::select::Select;
 use crate::source::Source;
 use crate::source::mysql::binlog::Bookmark;
 
@@ -62,13 +68,15 @@ impl Round<'_> {
         let Some(keys) = self.plan.keys(self.source, plan) else {
             return Ok(Applied { plan: plan.clone(), tallies, moment: None, published: None });
         };
-        let (program, counted) = (self.plan.patch(self.source, plan)?, self.lasting(plan)?);
+        let (program, (counted, sweep)) =
+            (self.plan.patch(self.source, plan)?, self.due(plan, keys.identity)?);
+        let (counted, none) = (counted.as_ref(), || Ok(vec![0; plan.shares.len()]));
         // The snapshot is one connection. It reads the keys first, and counts while they are published.
         let (keys_are_read, may_count) = mpsc::channel();
         let (source, patched) = parallel::both(
             move || {
                 may_count.recv().ok();
-                self.source.count_shares(plan.table.source(), &counted).map(|counts| (counts, counted))
+                counted.map_or_else(none, |scope| self.source.count_shares(plan.table.source(), scope))
             },
             || {
                 let keys_are_read = keys_are_read;
@@ -81,8 +89,10 @@ impl Round<'_> {
                 program.as_ref().map(|program| self.apply(plan, program, &accept)).transpose()
             },
         );
-        let (patched, (source, counted)) = (patched?, source?);
-        let lasting = plan.table.expires_rows().then(|| self.count_target(plan, &counted)).transpose()?;
+        let (patched, source) = (patched?, source?);
+        let is_part = plan.table.expires_rows() || sweep.is_some();
+        let lasting =
+            is_part.then(|| counted.map_or_else(none, |scope| self.count_target(plan, scope))).transpose()?;
         for (at, ((tally, share), mark)) in
             tallies.iter_mut().zip(&plan.shares).zip(self.marks(&keys)?).enumerate()
         {
@@ -93,6 +103,7 @@ impl Round<'_> {
             }
             (tally.changed, tally.source, tally.held) = (self.plan.logged_keys(share), source[at], held);
             (tally.target, tally.mark) = (lasting.as_ref().map_or(held, |counts| counts[at]), Some(mark));
+            tally.sweep.clone_from(&sweep);
         }
         let method = if program.is_some() { Method::CaughtUp } else { Method::Unchanged };
         let moment = Moment {
@@ -101,6 +112,35 @@ impl Round<'_> {
         };
         let published = patched.and_then(|(_, published)| published);
         Ok(Applied { plan: plan.clone(), tallies, moment: Some(moment), published })
+    }
+
+    /// The rows that this round is to count, and unless that is all of them, how far the rounds have then got.
+    fn due(&self, plan: &CopyPlan, identity: &Identity) -> Result<(Option<Scope>, Option<Sweep>)> {
+        let (scope, table, key) = (self.lasting(plan)?, plan.table.source(), sweep::ordered_key(identity));
+        let lasts = plan.shares.iter().filter_map(|share| self.plan.of(share).last.as_ref().ok());
+        // A round that died may have left any rows missing.
+        let is_whole = plan.old_rows() <= COUNTED_WHOLE || lasts.clone().any(|last| last.was_cut_short);
+        let Some(sweep) = lasts.map(|last| last.sweep.clone()).reduce(Sweep::covering).filter(|_| !is_whole)
+        else {
+            return Ok((Some(scope), None));
+        };
+        let ends = |key: &ColumnPlan| {
+            let ends = ["MIN", "MAX"].map(|end| format!("{end}({})", key.source.sql));
+            let row = self.source.aggregate(
+                table,
+                &Select::new(ends, format!("FROM {}", table.sql())),
+                "",
+                &scope.source,
+            )?;
+            Ok::<_, anyhow::Error>(row.optional(0).zip(row.optional(1)).unwrap_or_default())
+        };
+        Ok(match (sweep.advance(unix_millis(), key.map(ends).transpose()?), key) {
+            ((Part::Whole, _), _) => (Some(scope), None),
+            ((Part::Keys(from, below), sweep), Some(key)) => {
+                (Some(sweep::narrowed(scope, key, from, below)), Some(sweep))
+            }
+            ((_, sweep), _) => (None, Some(sweep)),
+        })
     }
 
     pub fn moment(&self, method: Method, keys: Option<&Keys>) -> Moment {

@@ -73,7 +73,7 @@ pub fn round(
     }
     let mut results: Vec<_> = refused.into_iter().map(Err).inspect(&report).collect();
     let unrecorded = Mutex::default();
-    results.extend(run.executor.each(&rounds, |plan| {
+    results.extend(run.executor.each(&rounds, 0, |plan| {
         let (started, mut plan) = (Instant::now(), plan.lock().unwrap());
         let done = round::run(&run, &mut plan, &unrecorded);
         let lag = looked.elapsed() + Duration::from_secs(run.replication.lag().unwrap_or(0));

@@ -6,6 +6,7 @@ use crate::console::{number, rows};
 use crate::plan::copy::{CopyPlan, Share};
 use crate::plan::saved::{FORMAT, Mark, Saved};
 use crate::plan::sync::FullCopy;
+use crate::plan::sync::sweep::Sweep;
 use crate::schema::clickhouse::quote;
 use crate::target::Target;
 use crate::target::history::History;
@@ -19,6 +20,7 @@ const ROWS_KEPT: u64 = 100;
 /// The run that a round goes on from: a round, or a copy.
 pub struct Last {
     pub mark: Option<Mark>,
+    pub sweep: Sweep,
     /// How long it took.
     pub seconds: f64,
     /// Whether a round has died since, which may have left changed rows missing.
@@ -72,6 +74,7 @@ pub fn last(plan: &CopyPlan, share: &Share, wanted: &Saved, history: &History) -
         let other_server = (saved.server != wanted.server).then(|| last.source_server.clone());
         return Ok(Last {
             mark: saved.mark,
+            sweep: saved.sweep.unwrap_or(Sweep { next: None, at: last.at_micros / 1000 }),
             seconds: last.seconds,
             was_cut_short: !died.is_empty(),
             other_server,

@@ -24,6 +24,7 @@ use crate::plan::program::Program;
 use crate::plan::saved::{Mark, Saved};
 use crate::plan::scope::Scope;
 use crate::plan::sync::FullCopy;
+use crate::plan::sync::sweep::Sweep;
 use crate::plan::work_tables::WorkTablePrefix;
 use crate::problem::{ProblemKind, kind_of};
 use crate::publish::Way;
@@ -55,6 +56,8 @@ pub struct Tally {
     /// How many of the rows that the binlog only updated were not found in the target.
     pub missed: u64,
     pub mark: Option<Mark>,
+    /// Set where only a part of the rows was counted.
+    pub sweep: Option<Sweep>,
 }
 
 pub struct Applied {
@@ -260,7 +263,8 @@ impl Standing<'_> {
         let (saved, seconds) =
             (Saved { moment: moment.clone(), ..Saved::new(plan) }, self.started.elapsed().as_secs_f64());
         let entry = |(entry, tally): (Entry, &Tally)| {
-            let position = Saved { mark: tally.mark.clone(), ..saved.clone() }.json();
+            let position =
+                Saved { mark: tally.mark.clone(), sweep: tally.sweep.clone(), ..saved.clone() }.json();
             Entry { result: Outcome::Ok, rows: tally.held, seconds, position, ..entry }
         };
         let entries: Vec<Entry> =

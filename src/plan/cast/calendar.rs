@@ -82,9 +82,16 @@ pub fn calendar(pair: &Pair, v: &str) -> Option<Rule> {
     if is_instant(pair) {
         return Some(instant_digest(pair, rule, &format!("toDateTime64({STORED}, 6, 'UTC')")));
     }
-    let zero = wire::zero_text(pair.source);
-    let text = format!("NULLIF(CAST({} AS CHAR), '{zero}')", pair.source.sql);
-    Some(rule.digest(format!("CONCAT({text}, '{}')", &ZERO_MOMENT[zero.len()..]), padded(pair, STORED)))
+    // MySQL is the slower at this, so it prints the value as it is, and ClickHouse fits its own text to that.
+    let (v, length, stored) = (&pair.source.sql, wire::zero_text(pair.source).len(), padded(pair, STORED));
+    let fitted = match printed_length(pair) {
+        own if own == length => format!("toString({STORED})"),
+        _ => format!(
+            "if(endsWith({stored}, '{}'), left({stored}, {length}), {stored})",
+            &ZERO_MOMENT[length..]
+        ),
+    };
+    Some(rule.digest(format!("IF({v} + 0e0 = 0, NULL, CAST({v} AS BINARY))"), fitted))
 }
 
 /// Text in MySQL's own format is a wall clock too. `unicode` is that text in MySQL.
@@ -100,14 +107,18 @@ fn is_instant(pair: &Pair) -> bool {
     matches!(pair.source.kind.kind, Kind::Timestamp { .. })
 }
 
-/// A value of the target's type as a wall clock with nine digits of a second.
-fn padded(pair: &Pair, value: &str) -> String {
-    let length = match pair.target.base {
+/// How long ClickHouse prints a value of the target's type.
+fn printed_length(pair: &Pair) -> usize {
+    match pair.target.base {
         Base::DateTime { digits: Some(digits @ 1..), .. } => 20 + usize::from(digits),
         Base::DateTime { .. } => 19,
         _ => 10,
-    };
-    format!("concat(toString({value}), '{}')", &ZERO_MOMENT[length..])
+    }
+}
+
+/// A value of the target's type as a wall clock with nine digits of a second.
+fn padded(pair: &Pair, value: &str) -> String {
+    format!("concat(toString({value}), '{}')", &ZERO_MOMENT[printed_length(pair)..])
 }
 
 /// The zone in which a wall clock must be read, unless that is UTC.
@@ -137,7 +148,7 @@ pub fn lossy_digest(pair: &Pair) -> Option<Digest> {
         }
         _ => return None,
     };
-    Some(Digest { mysql, clickhouse: format!("toString(toUnixTimestamp64Micro({stored}))") })
+    Some(Digest { mysql, clickhouse: format!("toString(toUnixTimestamp64Micro({stored}))"), number: None })
 }
 
 /// From microseconds `v` to a calendar type.
@@ -205,9 +216,9 @@ fn moment(pair: &Pair, v: &str) -> Option<Rule> {
 }
 
 fn instant_digest(pair: &Pair, rule: Rule, stored: &str) -> Rule {
-    rule.digest(
+    rule.numbered(
         format!("NULLIF({}, 0)", wire::instant(&pair.source.sql)),
-        format!("toString(toUnixTimestamp64Micro({stored}))"),
+        format!("toUnixTimestamp64Micro({stored})"),
     )
 }
 

@@ -61,6 +61,8 @@ pub struct Pair<'a> {
 pub struct Digest {
     pub mysql: String,
     pub clickhouse: String,
+    /// Where that text is a whole number, and equal 64 bits mean equal numbers: the number in ClickHouse.
+    pub number: Option<String>,
 }
 
 #[derive(Debug, Clone)]
@@ -97,7 +99,17 @@ impl Rule {
     }
 
     fn digest(mut self, mysql: impl Into<String>, clickhouse: impl Into<String>) -> Self {
-        self.digest = Some(Digest { mysql: mysql.into(), clickhouse: clickhouse.into() });
+        self.digest = Some(Digest { mysql: mysql.into(), clickhouse: clickhouse.into(), number: None });
+        self
+    }
+
+    /// See [`Digest::number`].
+    fn numbered(mut self, mysql: impl Into<String>, clickhouse: String) -> Self {
+        self.digest = Some(Digest {
+            mysql: mysql.into(),
+            clickhouse: format!("toString({clickhouse})"),
+            number: Some(clickhouse),
+        });
         self
     }
 }

@@ -100,7 +100,14 @@ pub fn integer(pair: &Pair, v: &str) -> Option<Rule> {
     if *base == Base::Ipv4 {
         rule.value = format!("toIPv4({})", rule.value);
     }
-    Some(rule.digest(wire::unpadded(pair.source), printed(base)))
+    Some(match *base {
+        Base::Integer(Integer { bits, signed })
+            if bits < 64 && source.bits < 64 || (bits <= 64 && signed == source.signed) =>
+        {
+            rule.numbered(wire::unpadded(pair.source), STORED.into())
+        }
+        _ => rule.digest(wire::unpadded(pair.source), printed(base)),
+    })
 }
 
 pub fn integer_to_float(pair: &Pair, v: &str) -> Option<Rule> {
@@ -149,7 +156,7 @@ pub fn lossy_digest(pair: &Pair) -> Option<Digest> {
         ),
         _ => return None,
     };
-    Some(Digest { mysql, clickhouse: printed(&pair.target.base) })
+    Some(Digest { mysql, clickhouse: printed(&pair.target.base), number: None })
 }
 
 pub fn decimal(pair: &Pair, v: &str) -> Option<Rule> {
@@ -212,8 +219,9 @@ pub fn decimal_to_float(pair: &Pair, v: &str) -> Option<Rule> {
 /// -0 and 0 one value.
 fn bits(pair: &Pair, rule: Rule, stored_as_float64: &str) -> Rule {
     rule.digest(
-        format!("HEX(SUBSTRING(ST_AsBinary(POINT({} + 0e0, 0)), 6, 8))", pair.source.sql),
-        format!("hex(reinterpretAsFixedString({stored_as_float64} + 0))"),
+        format!("RIGHT(POINT(0, {} + 0e0), 8)", pair.source.sql),
+        // Unlike a cast, this keeps trailing zero bytes.
+        format!("concat(reinterpretAsFixedString({stored_as_float64} + 0), '')"),
     )
 }
 

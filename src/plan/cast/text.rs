@@ -13,7 +13,13 @@ fn unicode(pair: &Pair) -> String {
     let text = wire::text(pair.source, pair.servers.source);
     match pair.source.kind.kind {
         Kind::Date | Kind::DateTime { .. } => format!("NULLIF({text}, '{}')", wire::zero_text(pair.source)),
-        Kind::Text | Kind::Enum(_) | Kind::Set | Kind::Json if pair.source.kind.is_unicode() => {
+        Kind::Json => text,
+        Kind::Text | Kind::Enum(_) | Kind::Set
+            if pair.source.kind.charset.as_deref().is_some_and(|charset| charset.starts_with("utf8")) =>
+        {
+            text
+        }
+        Kind::Text | Kind::Enum(_) | Kind::Set if pair.source.kind.is_unicode() => {
             format!("CONVERT({text} USING utf8mb4)")
         }
         _ => text,

@@ -3,6 +3,7 @@
 pub mod comparison;
 pub mod keys;
 pub mod patch;
+pub mod sweep;
 pub mod versions;
 
 use std::fmt;

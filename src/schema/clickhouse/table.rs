@@ -21,6 +21,8 @@ pub struct ClickhouseServer {
     pub wide_dates: bool,
     /// Whether `DROP TABLE ... SYNC` is sure to return. In an older embedded engine it never does.
     pub drops_at_once: bool,
+    /// How many threads one of our statements may use, which is the server's cores unless a profile says otherwise.
+    pub threads: usize,
 }
 
 impl ClickhouseServer {

@@ -93,6 +93,18 @@ impl SourceTable {
         ["", "InnoDB", "RocksDB", "TokuDB"].iter().any(|engine| same_name(engine, &self.engine))
     }
 
+    /// By its statistics.
+    pub fn is_tiny(&self) -> bool {
+        !self.is_view && self.estimated_bytes <= 256 << 10
+    }
+
+    /// Statistics that show few rows may be from before the table was filled.
+    pub fn may_have_wide_rows(&self) -> bool {
+        let is_unsure =
+            self.estimated_rows < 100_000 && self.columns.iter().any(|column| column.kind.is_large());
+        is_unsure || self.estimated_bytes / self.estimated_rows.max(1) >= 512
+    }
+
     pub fn sql(&self) -> String {
         quote::table(&self.database, &self.name)
     }

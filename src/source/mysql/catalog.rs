@@ -59,12 +59,14 @@ pub fn tables(reader: &Reader, names: Option<&[String]>) -> Result<Vec<SourceTab
     Ok(found.into_values().collect())
 }
 
-/// The columns that a table has now.
-pub fn columns(reader: &Reader, table: &SourceTable) -> Result<Vec<SourceColumn>> {
-    let scan = column_scan(&naming(&reader.database, Some(std::slice::from_ref(&table.name))));
-    let rows = in_order(reader.scan_all(&[scan])?.concat());
-    let own = rows.iter().filter(|row| row.text(0) == table.name);
-    Ok(own.map(|row| column(row, table.is_view)).collect())
+/// The columns that these tables have now. Each comes with whether it is a view.
+pub fn columns(reader: &Reader, tables: &[(String, bool)]) -> Result<Vec<Vec<SourceColumn>>> {
+    let names: Vec<String> = tables.iter().map(|(name, _)| name.clone()).collect();
+    let rows = in_order(reader.scan_all(&[column_scan(&naming(&reader.database, Some(&names)))])?.concat());
+    let of = |(name, is_view): &(String, bool)| {
+        rows.iter().filter(|row| row.get(0) == Some(name)).map(|row| column(row, *is_view)).collect()
+    };
+    Ok(tables.iter().map(of).collect())
 }
 
 /// The names of the database's tables and views.

@@ -35,6 +35,7 @@ use self::gateway::Gateway;
 use self::reader::Reader;
 use self::reading::Split;
 use self::replica::Replication;
+use crate::batch::Batch;
 use crate::plan::cast::Servers;
 use crate::plan::insert::RangeLoad;
 use crate::plan::job::{CopyJob, Selection};
@@ -47,7 +48,7 @@ use crate::problem::Problem;
 use crate::row::Row;
 use crate::schema::mysql::quote;
 use crate::schema::mysql::select::{Condition, Select};
-use crate::schema::mysql::table::{Dialect, SourceTable};
+use crate::schema::mysql::table::{Dialect, SourceColumn, SourceTable};
 use crate::schema::mysql::types::SourceType;
 use crate::source::{Access, Mounted, Router, Source, SourcePlace};
 use crate::target::connection::{Connection, Request, query_prefix};
@@ -61,6 +62,7 @@ pub struct Mysql {
     /// Why we have no connection of our own, if we have none.
     pub not_direct: Option<Problem>,
     place: Arc<SourcePlace>,
+    columns: Arc<Batch<(String, bool), Vec<SourceColumn>>>,
 }
 
 impl Mysql {
@@ -78,7 +80,14 @@ impl Mysql {
             dialect: Dialect { is_utc: server.is_utc(), has_axis_order: server.is_mysql_8() },
             access: Access::Mysql(gateway.path.clone()),
         };
-        Ok(Self { endpoint: endpoint.clone(), reader, gateway, not_direct, place: place.into() })
+        Ok(Self {
+            endpoint: endpoint.clone(),
+            reader,
+            gateway,
+            not_direct,
+            place: place.into(),
+            columns: Arc::default(),
+        })
     }
 
     /// Which routes are open. ClickHouse is sent to MySQL only if `try_server`.
@@ -162,7 +171,10 @@ impl Source for Mysql {
     }
 
     fn has_same_columns(&self, table: &SourceTable) -> Result<bool> {
-        Ok(catalog::columns(&self.reader, table)? == table.columns)
+        let now = self
+            .columns
+            .ask((table.name.clone(), table.is_view), |tables| catalog::columns(&self.reader, tables))?;
+        Ok(now == table.columns)
     }
 
     fn replication(&self) -> Result<Replication> {

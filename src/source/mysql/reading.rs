@@ -15,6 +15,8 @@ const SCANS_PER_LOOKUP: u64 = 5;
 /// A range is worth its statements from this size on, and is split again beyond the larger one.
 const SMALLEST_RANGE: Size = Size { rows: 25_000, bytes: 8 << 20 };
 const LARGEST_RANGE: Size = Size { rows: 2_000_000, bytes: 512 << 20 };
+/// Each reader holds a whole row in memory, so rows of this size have one reader.
+const HUGE_ROW: u64 = 8 << 20;
 const MOST_RANGES: u64 = 256;
 /// Where rows are counted rather than estimated, counting stops no sooner than here.
 const SMALLEST_CAP: u64 = 100_000;
@@ -44,6 +46,9 @@ pub enum Split {
 impl Split {
     fn ranges(self, size: &Size) -> usize {
         let Self::For { jobs, rows_per_second } = self else { return 1 };
+        if size.bytes / size.rows.max(1) >= HUGE_ROW {
+            return 1;
+        }
         let jobs = jobs as u64;
         let for_speed =
             size.holds(&SMALLEST_RANGE).min((size.holds(&LARGEST_RANGE) + 1).next_multiple_of(jobs));

@@ -9,7 +9,7 @@ use mysql::prelude::Queryable;
 use mysql::{Conn, Value};
 
 use super::direct::classify;
-use crate::target::native::{Block, Column, Field};
+use crate::target::native::{Block, Column, Field, LARGE_VALUE};
 
 /// A date and time travels as microseconds since 1970. One that no calendar has travels as this
 /// plus its digits, `YYYYMMDDhhmmss`, so this itself is the zero date.
@@ -20,9 +20,10 @@ const BLOCK_BYTES: usize = 1 << 20;
 /// Or this old, so that a slow source still shows progress.
 const BLOCK_AGE: Duration = Duration::from_secs(1);
 
+#[derive(Default)]
 pub struct Batch {
     pub rows: u64,
-    pub block: Bytes,
+    pub block: Vec<Bytes>,
 }
 
 /// Runs `sql` and hands its rows to `send`, at most `block_rows` at a time.
@@ -51,9 +52,16 @@ fn fill(
     let mut block = Block::new(fields);
     let (mut bytes, mut started) = (0, Instant::now());
     for row in rows {
-        let row = row.map_err(classify)?;
+        let mut row = row.map_err(classify)?;
         for (index, column) in block.columns.iter_mut().enumerate() {
-            let Some(size) = row.as_ref(index).and_then(|value| push(column, value)) else {
+            let size = match row.as_ref(index) {
+                Some(Value::Bytes(value)) if value.len() >= LARGE_VALUE => {
+                    let value: Vec<u8> = row.take(index).unwrap_or_default();
+                    Some(value.len()).filter(|_| column.push_large(value))
+                }
+                value => value.and_then(|value| push(column, value)),
+            };
+            let Some(size) = size else {
                 bail!("a column's type changed in MySQL during the copy");
             };
             bytes += size;
@@ -62,6 +70,8 @@ fn fill(
         let stale = block.rows.is_multiple_of(64) && started.elapsed() > BLOCK_AGE;
         if bytes >= BLOCK_BYTES || block.rows >= block_rows || stale {
             send(Batch { rows: block.rows, block: block.take() })?;
+            // The receiver is one batch behind. It has let go of a large row once it takes the second after it.
+            (0..2).filter(|_| bytes >= LARGE_VALUE).try_for_each(|_| send(Batch::default()))?;
             (bytes, started) = (0, Instant::now());
         }
     }

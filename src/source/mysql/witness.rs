@@ -12,6 +12,7 @@ use super::direct::Direct;
 use super::reader::{Link, Reader};
 use super::stamp::{self, Stamp};
 use super::{Mysql, replica};
+use crate::batch::Batch;
 use crate::plan::job::Selection;
 use crate::problem::{Problem, moved};
 use crate::schema::mysql::table::SourceTable;
@@ -31,6 +32,7 @@ pub struct Witness {
     binlog: Mutex<Option<Result<Binlog, Problem>>>,
     start: Mutex<Option<Arc<Start>>>,
     shared: Mutex<Option<Arc<Snapshot>>>,
+    stamps: Batch<String, Stamp>,
 }
 
 /// A look at the server from before some rows are read.
@@ -86,8 +88,8 @@ impl Witness {
         let mysql = source.mysql()?.clone();
         // The catalog may spell them in another way.
         let tables = selection.tables.clone().filter(|_| !mysql.reader.server.ignores_case);
-        let (binlog, start, shared) = Default::default();
-        Some(Self { mysql, tables, is_consistent, binlog, start, shared })
+        let (binlog, start, shared, stamps) = Default::default();
+        Some(Self { mysql, tables, is_consistent, binlog, start, shared, stamps })
     }
 
     /// A [`Problem`] says why the binlog is of no use.
@@ -128,7 +130,10 @@ impl Witness {
     }
 
     pub fn stamp(&self, table: &SourceTable) -> Result<Stamp> {
-        Ok(self.stamps(Some(std::slice::from_ref(&table.name)))?.remove(&table.name).unwrap_or_default())
+        self.stamps.ask(table.name.clone(), |names| {
+            let stamps = self.stamps(Some(names))?;
+            Ok(names.iter().map(|name| stamps.get(name).copied().unwrap_or_default()).collect())
+        })
     }
 
     /// Whether the table's times can prove that it has not changed. Through ClickHouse they come from a cache.
@@ -145,21 +150,26 @@ impl Witness {
         Ok(before.updated.is_some() || self.mysql.direct().map(Direct::losses) == Some(0))
     }
 
-    /// What is known of a table before its rows are read. Times are whole seconds, so a table that only
-    /// they can vouch for must first have rested for one.
+    /// Times are whole seconds, so a table that only they can vouch for must first have rested for one.
+    /// Then the run looks again, unless its one moment has begun.
+    pub fn await_rest(&self, table: &SourceTable) -> Result<()> {
+        if self.shared.lock().unwrap().is_none() && !self.start(false)?.of(table).stamp.is_older_than(1) {
+            cancel::sleep(Duration::from_secs(1))?;
+            self.start.lock().unwrap().take();
+        }
+        Ok(())
+    }
+
+    /// What is known of a table before its rows are read.
     pub fn since(&self, table: &SourceTable, afresh: bool) -> Result<Since> {
-        let mut since = self.start(afresh)?.of(table);
-        if self.trusts_times(table) && !table.has_snapshots() && !self.is_consistent {
-            since.stamp = self.stamp(table)?;
-            if !since.stamp.is_older_than(1) {
-                cancel::sleep(Duration::from_secs(1))?;
-                since.stamp = self.stamp(table)?;
-            }
-        }
         if self.is_consistent {
-            self.snapshot(afresh)?;
+            return Ok(self.snapshot(afresh)?.start.of(table));
         }
-        Ok(since)
+        if self.trusts_times(table) && !table.has_snapshots() {
+            self.start(true)?;
+            self.await_rest(table)?;
+        }
+        Ok(self.start(afresh)?.of(table))
     }
 
     /// Call it once rows are read. It adds to their bookmark what a replica must have, to go on from there.

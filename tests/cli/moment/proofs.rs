@@ -1,6 +1,6 @@
 //! What happens when the evidence for a moment fails, or is from an earlier run.
 
-use clickferry_sandbox::Pair;
+use clickferry_sandbox::{Mysql, Pair, Sandbox};
 use mysql::prelude::Queryable;
 
 use super::{Accounts, ROWS, TENANTS, Writer, select_only};
@@ -83,13 +83,28 @@ fn so_do_a_cascade_and_an_xa_transaction_from_before_the_start() {
 #[test]
 fn a_table_without_snapshots_is_refused_if_it_changes() {
     let accounts = Accounts::on(database(), ROWS, "MyISAM");
-    Cli::new(&accounts).run("copy --table accounts --create").ok().says("unchanged");
+    for flag in ["", "--consistent"] {
+        accounts.mysql("UPDATE accounts SET updated_at = NOW(6) WHERE code = 1");
+        Cli::new(&accounts).run(&format!("copy --table accounts --create {flag}")).ok().says("unchanged");
+    }
     let refusal = between_ranges(&accounts, Cli::new(&accounts), || accounts.mysql(TRANSFER));
     refusal.refused().says("MyISAM, has no snapshots").says("Nothing was changed");
     assert_eq!(accounts.clickhouse("SELECT min(balance), max(balance) FROM accounts"), "100\t100");
     let anyway = || Cli::new(&accounts).run(&format!("copy --table accounts {}", refusal.hinted_flag()));
     accounts.while_writing("", &[Writer::TenantMoves], anyway).ok().says("may be stale, missing or doubled");
     accounts.assert_invariant(&"--no-snapshot");
+
+    // A round is refused too, if it is written to between the look at the binlog and the read.
+    let gate = Gate::start(accounts.clickhouse_server().port());
+    let cli = Cli::new(&accounts).env(CLICKHOUSE_URL, accounts.clickhouse_url_at(gate.port()));
+    accounts.mysql(TRANSFER);
+    gate.stop(Moment::Before, LOAD);
+    let run = gate.caught(cli.spawn("sync --table accounts"));
+    accounts.mysql(TRANSFER);
+    gate.release();
+    run.wait().refused().says("has no snapshots");
+    cli.run("sync --table accounts").ok().says("by the binlog");
+    accounts.assert_mirrored();
 }
 
 #[test]
@@ -110,7 +125,7 @@ fn no_snapshot_keeps_the_ranges_through_one_tunnel_and_says_what_it_gave_up() {
 
 #[test]
 fn resume_is_exact_or_starts_afresh() {
-    let ways: [(fn(&Pair) -> Cli, _, _); 3] = [
+    let ways: [super::Way; 3] = [
         (Cli::new, TRANSFER, "resuming with 1 of 2"),
         (select_only, "DO 0", "resuming with 1 of 2"),
         (select_only, TRANSFER, "copying afresh"),
@@ -156,4 +171,22 @@ fn no_write_waits_for_a_copy_or_a_round() {
         accounts.assert_invariant(run.wait().ok());
         open.query_drop("ROLLBACK").unwrap();
     }
+}
+
+#[test]
+fn a_replica_and_a_server_that_reads_committed_rows_give_one_moment_too() {
+    let builder =
+        || Mysql::builder().arg("--transaction-isolation=READ-COMMITTED").arg("--log-slave-updates");
+    let primary = builder().start();
+    let accounts = Accounts::on(Pair::new(&primary, &Sandbox::shared().clickhouse), ROWS, "InnoDB");
+    drop(select_only(&accounts));
+    let replica = builder().start_replica_of(&primary);
+    let read = accounts.with_source(&replica);
+    let ways = [super::WAYS[0], super::WAYS[2], super::WAYS[3], super::WAYS[4]];
+    accounts.while_writing("", &Writer::ALL, || {
+        for (cli, command, how) in ways {
+            replica.catch_up_with(&primary);
+            accounts.assert_invariant(cli(&read).run(&format!("{command} {TENANTS}")).ok().says(how));
+        }
+    });
 }

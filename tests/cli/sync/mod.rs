@@ -6,6 +6,7 @@ mod fallbacks;
 mod keys;
 mod ordinary;
 mod rounds;
+mod sweep;
 mod targets;
 mod unseen;
 mod versions;
