@@ -10,7 +10,7 @@ use humantime::DurationError;
 use super::overrides::OverrideFlags;
 use crate::plan::options::Route;
 use crate::report::Format;
-use crate::schema::clickhouse::table::ClickhouseServer;
+use crate::target::connection::Connection;
 
 /// Exact, verified copies of a tenant or whole tables from MySQL to ClickHouse
 #[derive(Debug, Parser)]
@@ -136,7 +136,7 @@ pub struct Global {
     pub quiet: bool,
     /// Key ranges or tables to read at once [default: by ClickHouse's cores, from 2 to 8]
     #[arg(long, short, global = true, value_name = "N", value_parser = jobs)]
-    jobs: Option<NonZeroU8>,
+    pub jobs: Option<NonZeroU8>,
     /// Whether ClickHouse fetches the rows (server) or they pass through clickferry (stream)
     #[arg(long, global = true, value_enum, default_value_t = RouteFlag::Auto)]
     pub route: RouteFlag,
@@ -148,10 +148,11 @@ pub struct Global {
 }
 
 impl Global {
-    /// A reader spends part of its time waiting for the other server, so there are two for each core.
-    /// More than eight would be a burden on MySQL, whose size we cannot see.
-    pub fn jobs(&self, clickhouse: &ClickhouseServer) -> usize {
-        self.jobs.map_or((2 * clickhouse.threads).clamp(2, 8), |jobs| jobs.get().into())
+    /// One reader for each core, and four at least where they mostly wait for the network. More than
+    /// eight would be a burden on MySQL, whose size we cannot see.
+    pub fn jobs(&self, clickhouse: &Connection) -> usize {
+        let fewest = if clickhouse.is_far() { 4 } else { 2 };
+        self.jobs.map_or(clickhouse.server.threads.clamp(fewest, 8), |jobs| jobs.get().into())
     }
 }
 

@@ -38,7 +38,7 @@ pub fn exit<T>(results: &[Result<T, Failed>]) -> Exit {
 /// The job with as many readers as suit this server.
 pub fn sized(job: &CopyJob, global: &Global, target: &Target) -> CopyJob {
     let is_slow = job.limits.rows_per_second.is_some_and(|rate| rate < ONE_READER_RATE);
-    CopyJob { jobs: if is_slow { 1 } else { global.jobs(&target.clickhouse.server) }, ..job.clone() }
+    CopyJob { jobs: if is_slow { 1 } else { global.jobs(&target.clickhouse) }, ..job.clone() }
 }
 
 pub fn job(global: &Global, config: &Config, flags: &CopyFlags) -> Result<CopyJob> {

@@ -11,10 +11,12 @@ use crate::plan::job::CopyJob;
 use crate::problem::problem;
 use crate::{cancel, console, report};
 
+const TABLES_AT_ONCE: usize = 4;
+
 pub fn run(global: &Global, config: &Config, scope: &ScopeFlags) -> Result<Exit> {
     let job = CopyJob {
         selection: settings::selection_or_all(scope, config)?,
-        jobs: global.jobs(&Default::default()),
+        jobs: global.jobs.map_or(TABLES_AT_ONCE, |jobs| jobs.get().into()),
         route: global.route.asked(),
         ..CopyJob::default()
     };

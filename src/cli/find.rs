@@ -14,8 +14,7 @@ pub fn run(global: &Global, config: &Config, flags: &FindFlags) -> Result<Exit> 
         if flags.scope.all { vec!["*".into()] } else { [&flags.name[..], &flags.scope.table].concat() };
     let (mysql, target) = settings::settings(global, config)?.open_mysql()?;
     let _busy = console::busy("looking");
-    let found =
-        find::run(&mysql, &target.clickhouse, &names, &selection, global.jobs(&target.clickhouse.server))?;
+    let found = find::run(&mysql, &target.clickhouse, &names, &selection, global.jobs(&target.clickhouse))?;
     cancel::check()?;
     report::find::print(global.format, &found, &selection.tenants);
     Ok(Exit::Fine)

@@ -13,7 +13,7 @@ pub fn run(global: &Global, config: &Config, flags: &VerifyFlags) -> Result<Exit
     let (source, target) = settings::connect(global, config)?;
     let _busy = console::busy("comparing");
     let verified =
-        verify::run(&*source, &target, &selection, flags.checksum, global.jobs(&target.clickhouse.server))?;
+        verify::run(&*source, &target, &selection, flags.checksum, global.jobs(&target.clickhouse))?;
     crate::cancel::check()?;
     report::verify::print(global.format, &verified);
     let exit = |scope: &verify::Verified| match &scope.result {

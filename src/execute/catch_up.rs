@@ -64,12 +64,9 @@ impl<'a> Vigil<'a> {
     pub fn stayed_untouched(&mut self) -> Result<bool> {
         let mut is_untouched = self.is_untouched()?;
         let (before, is_logged) = (self.since.stamp, self.seen().any(|share| share.seen.has_rows));
-        while is_untouched
-            && !is_logged
-            && self.trail.is_some()
-            && !before.is_older_than(1)
-            && self.latest.seen == before.seen
-        {
+        let mut may_hide = !is_logged && self.trail.is_some() && !before.is_older_than(1);
+        while is_untouched && may_hide {
+            may_hide = self.latest.seen == before.seen;
             cancel::sleep(Duration::from_millis(100))?;
             is_untouched = self.is_untouched()?;
         }

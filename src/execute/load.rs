@@ -268,14 +268,10 @@ impl Stager<'_> {
     /// Loads a range into a new piece, and again into another if the connection drops.
     fn load(&self, source: &dyn Source, range: usize) -> Result<Piece> {
         let piece = retry::when_lost(|| {
-            self.loader.budget.spend(|| {
-                let mut shown = 0;
-                let piece = self.try_load(source, range, &mut shown);
-                self.loader
-                    .progress
-                    .advance(piece.as_ref().map_or(0, |piece| piece.rows as i64) - shown as i64);
-                piece
-            })
+            let mut shown = 0;
+            let piece = self.try_load(source, range, &mut shown);
+            self.loader.progress.advance(piece.as_ref().map_or(0, |piece| piece.rows as i64) - shown as i64);
+            piece
         })?;
         let Some((table, rename)) = self.plan.mark_finished(&piece.table) else { return Ok(piece) };
         self.tables.lock().unwrap().insert(table.clone());
@@ -290,12 +286,15 @@ impl Stager<'_> {
     }
 
     fn try_load(&self, source: &dyn Source, range: usize, shown: &mut u64) -> Result<Piece> {
-        self.still_wanted()?;
-        self.loader.throttle.await_calm()?;
         let table = self.plan.piece(range, self.tries[range].fetch_add(1, Ordering::Relaxed));
-        self.create(&table, self.plan.create(&table, range))?;
-        let started = Instant::now();
-        self.transfer(source, &|| self.still_wanted()).run(&self.plan.load(range, &table), shown)?;
+        let started = self.loader.budget.spend(|| -> Result<Instant> {
+            self.still_wanted()?;
+            self.loader.throttle.await_calm()?;
+            self.create(&table, self.plan.create(&table, range))?;
+            let started = Instant::now();
+            self.transfer(source, &|| self.still_wanted()).run(&self.plan.load(range, &table), shown)?;
+            Ok(started)
+        })?;
         let piece = match self.plan.scope.tenants.is_empty()
             && self.plan.table.target.engine.partition_by.is_none()
         {

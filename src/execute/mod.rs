@@ -44,7 +44,7 @@ use crate::target::lock::Lock;
 const WORTH_RESUMING: Duration = Duration::from_secs(5);
 const WORTH_RESUMING_INTERRUPTED: Duration = Duration::from_secs(30);
 
-const LIGHT_AT_ONCE: usize = 64;
+const LIGHT_AT_ONCE: usize = 32;
 
 /// Runs the programs of one run, whose scopes it holds the lock on.
 pub struct Executor<'a> {

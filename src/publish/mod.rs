@@ -293,9 +293,13 @@ impl Attempt {
     /// Whether they can, and their partitions are too large to rewrite at once. Smaller ones that are
     /// masked in place are left to the table's own merges.
     fn masks_large_partitions(&self) -> bool {
+        self.masks() && self.has_large_partitions()
+    }
+
+    fn has_large_partitions(&self) -> bool {
         let (target, rows) = (&self.publication.target, self.state.stored_rows);
         let row_bytes = target.total_bytes.checked_div(target.total_rows.unwrap_or(0)).unwrap_or(0);
-        self.masks() && removal::is_large(rows, rows * row_bytes)
+        removal::is_large(rows, rows * row_bytes)
     }
 
     /// For a dry run. The branch that a swap falls back on is marked as conditional.

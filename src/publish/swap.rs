@@ -7,10 +7,11 @@
 use std::collections::HashSet;
 
 use super::handover::{self, EDIT, Handover};
-use super::{Action, Attempt, Task, in_place, prepare, removal, task};
+use super::{Action, Attempt, Publication, Task, in_place, prepare, removal, task};
 use crate::plan::work_tables::{BASE, alter, attach, attach_all, create_as, fingerprint, unmerged_engine};
 use crate::schema::clickhouse::quote;
-use crate::schema::clickhouse::table::TableName;
+use crate::schema::clickhouse::table::{Filling, TableName};
+use crate::schema::wrapped;
 use crate::target::state::lineage;
 
 /// Why the target must be published into in place, if it must.
@@ -53,19 +54,12 @@ pub fn tasks(attempt: &Attempt) -> Vec<Task> {
     ];
 
     let mut tasks = Vec::from_iter(attempt.await_merges());
+    tasks.extend([task(
+        "Clone the target. Its parts are linked, and no data is copied.",
+        Action::Prepare(vec![handover.clone_target(attempt), vec![create_edit, create_shadow]]),
+    )]);
+    tasks.extend(without_old_rows(attempt, &base, &edit));
     tasks.extend([
-        task(
-            "Clone the target. Its parts are linked, and no data is copied.",
-            Action::Prepare(vec![handover.clone_target(attempt), vec![create_edit, create_shadow]]),
-        ),
-        prepare(
-            "Take the old rows out of the partitions that hold them.",
-            alter(&edit, attach(&base, &state.affected)),
-        ),
-        task(
-            "",
-            Action::Edit(edit.clone(), format!("ALTER TABLE {}\n  {}", edit.sql(), edit_command(attempt))),
-        ),
         prepare("Put the table together in the shadow, and count it.", alter(&shadow, linked.concat())),
         task("", Action::Verify(verification(attempt, &base, &edit, &shadow))),
         task("", Action::Announce),
@@ -80,6 +74,31 @@ pub fn tasks(attempt: &Attempt) -> Vec<Task> {
     tasks
 }
 
+/// Whether the other rows of the affected partitions are copied, which for a few is quicker than any mutation.
+/// Merges and computed columns could make a copy differ, and masks would hide how many rows there must be.
+fn copies_other_rows(attempt: &Attempt) -> bool {
+    let (target, state) = (&attempt.publication.target, &attempt.state);
+    let is_computed = target.columns.iter().any(|column| column.filling == Filling::Materialized);
+    let has_masks = state.affected_partitions().any(|partition| partition.has_masks);
+    !(attempt.has_large_partitions() || target.may_shrink() || is_computed || has_masks)
+}
+
+fn without_old_rows(attempt: &Attempt, base: &TableName, edit: &TableName) -> Vec<Task> {
+    const PURPOSE: &str = "Take the old rows out of the partitions that hold them.";
+    let Attempt { publication: Publication { target, scope, .. }, state, .. } = attempt;
+    if copies_other_rows(attempt) {
+        let ids = wrapped(state.affected.iter().map(|id| quote::text(id)).chain(["''".into()]), "    ");
+        let others =
+            format!("{}\n  WHERE _partition_id IN ({ids})\n    AND NOT ifNull({scope}, 0)", base.sql());
+        return vec![prepare(PURPOSE, [target.carry(edit, &target.carried_names(), &others)])];
+    }
+    let mutation = format!("ALTER TABLE {}\n  {}", edit.sql(), edit_command(attempt));
+    vec![
+        prepare(PURPOSE, alter(edit, attach(base, &state.affected))),
+        task("", Action::Edit(edit.clone(), mutation)),
+    ]
+}
+
 /// A mask, or else a rewrite without the old rows and without those masked before.
 fn edit_command(attempt: &Attempt) -> String {
     let masks = attempt.masks_large_partitions();
@@ -88,7 +107,7 @@ fn edit_command(attempt: &Attempt) -> String {
 }
 
 fn verification(
-    Attempt { publication, state, .. }: &Attempt,
+    attempt @ Attempt { publication, state, .. }: &Attempt,
     base: &TableName,
     edit: &TableName,
     shadow: &TableName,
@@ -96,8 +115,13 @@ fn verification(
     let count =
         |table: &TableName, condition: &str| format!("(SELECT count() FROM {}{condition})", table.sql());
     if !publication.target.may_shrink() {
+        // A row policy would hide rows from the copy and from these counts alike, but not from the parts.
+        let is_whole = match copies_other_rows(attempt) {
+            true => format!(" AND {} + {} = {}", count(edit, ""), state.old_rows, state.stored_rows),
+            false => String::new(),
+        };
         return format!(
-            "SELECT {} + {} = {} + {}",
+            "SELECT {} + {} = {} + {}{is_whole}",
             count(shadow, ""),
             state.old_rows,
             count(base, ""),

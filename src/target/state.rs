@@ -103,7 +103,11 @@ impl TargetState {
             || if reads_parts { parts() } else { Ok(None) },
             || {
                 parallel::both(
-                    || Self::of_names(clickhouse, publication, may_swap()),
+                    || {
+                        let (state, may_swap) =
+                            parallel::both(|| Self::of_names(clickhouse, publication), may_swap);
+                        state.map(|state| Self { may_swap, ..state })
+                    },
                     || affected(clickhouse, publication),
                 )
             },
@@ -132,7 +136,7 @@ impl TargetState {
         Ok(state)
     }
 
-    fn of_names(clickhouse: &Connection, publication: &Publication, may_swap: bool) -> Result<Self> {
+    fn of_names(clickhouse: &Connection, publication: &Publication) -> Result<Self> {
         let Publication { target, staging, prefix, .. } = publication;
         let (listed, bases) = parallel::both(
             || clickhouse.listed([&target.name, staging]),
@@ -146,7 +150,7 @@ impl TargetState {
             .iter()
             .all(|table| table.is_atomic || table.uuid.is_empty() && table.definition.is_empty());
         let (target_uuid, staging_uuid) = (target.uuid, staging.uuid);
-        Ok(Self { target_uuid, staging_uuid, has_leftovers, is_atomic, may_swap, ..Self::default() })
+        Ok(Self { target_uuid, staging_uuid, has_leftovers, is_atomic, ..Self::default() })
     }
 
     fn count_masked(&mut self, clickhouse: &Connection, table: &TableName) -> Result<()> {

@@ -88,11 +88,22 @@ pub fn plan(
     prepare: impl FnOnce(&[Claimed]) -> Result<Surveyed>,
 ) -> Result<Plans> {
     let _busy = console::busy("planning");
+    // Whoever needs this look first hears of its failure.
+    let look = || witness.map(|witness| witness.start(false).ok());
+    parallel::both(look, || plan_tables(source, witness, target, job, purpose, prepare)).1
+}
+
+fn plan_tables(
+    source: &dyn Source,
+    witness: Option<&Witness>,
+    target: &Target,
+    job: &CopyJob,
+    purpose: Purpose,
+    prepare: impl FnOnce(&[Claimed]) -> Result<Surveyed>,
+) -> Result<Plans> {
     let job = &Arc::new(CopyJob { selection: source.resolve(&job.selection)?, ..job.clone() });
     let selection = &job.selection;
     let (sources, surveyed, router, replication) = thread::scope(|scope| -> Result<_> {
-        // Whoever needs this look first hears of its failure.
-        scope.spawn(|| witness.map(|witness| witness.start(false).ok()));
         let router = scope.spawn(|| source.router(job));
         let replication = scope.spawn(|| source.replication());
         let sources = scope.spawn(|| source.tables(selection));

@@ -61,11 +61,10 @@ impl Direct {
     /// Opens a snapshot, in which all work of the result is done. It ends with the last clone.
     pub fn snapshot(&self) -> Result<Self> {
         let conn = retry::when_lost(|| {
-            let direct = self.clone();
-            self.run(move |conn| {
-                results(conn, Held::BEGIN)?;
-                Ok(std::mem::replace(conn, direct.spare()?))
-            })
+            let begin = |mut conn, outlet: &Outlet<Conn>| {
+                results(&mut conn, Held::BEGIN).and_then(|_| outlet.send(conn))
+            };
+            self.use_up(begin).only()
         })?;
         let pool = self.pool.clone();
         let held = Held::new(conn, move |conn| pool.idle.lock().unwrap().push(conn));
@@ -87,7 +86,7 @@ impl Direct {
     }
 
     /// An idle connection, or else a new one.
-    pub fn spare(&self) -> Result<Conn> {
+    fn spare(&self) -> Result<Conn> {
         let idle = self.pool.idle.lock().unwrap().pop();
         idle.map_or_else(|| self.connect(), Ok)
     }
@@ -116,15 +115,31 @@ impl Direct {
         &self,
         work: impl FnOnce(&mut Conn, &Outlet<T>) -> Result<()> + Send + 'static,
     ) -> Task<T> {
+        self.launch(|slot, outlet| slot.as_mut().map_or(Ok(()), |conn| work(conn, outlet)))
+    }
+
+    /// The same for work that does not give its connection back.
+    pub fn use_up<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Conn, &Outlet<T>) -> Result<()> + Send + 'static,
+    ) -> Task<T> {
+        self.launch(|slot, outlet| slot.take().map_or(Ok(()), |conn| work(conn, outlet)))
+    }
+
+    /// `work` gets a slot with a connection in it.
+    fn launch<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Option<Conn>, &Outlet<T>) -> Result<()> + Send + 'static,
+    ) -> Task<T> {
         let (sender, receiver) = sync_channel(1);
         let connection_id = Arc::new(AtomicU32::new(0));
         let (direct, id) = (self.clone(), connection_id.clone());
         self.held.iter().for_each(|held| held.take_turn());
         thread::spawn(move || {
             let outlet = Outlet(sender);
-            let run = |conn: &mut Conn| {
-                id.store(conn.connection_id(), Ordering::Relaxed);
-                work(conn, &outlet)
+            let run = |slot: &mut Option<Conn>| {
+                id.store(slot.as_ref().map_or(0, Conn::connection_id), Ordering::Relaxed);
+                work(slot, &outlet)
             };
             let report = |result: Result<()>| {
                 id.store(FINISHED, Ordering::Relaxed);
@@ -135,11 +150,12 @@ impl Direct {
             };
             match &direct.held {
                 Some(held) => held.lend(run, report),
-                None => report(direct.spare().and_then(|mut conn| {
-                    run(&mut conn)?;
+                None => report(direct.spare().and_then(|conn| {
+                    let mut slot = Some(conn);
+                    run(&mut slot)?;
                     // A task that was dropped may be about to kill this connection.
                     if id.swap(FINISHED, Ordering::Relaxed) != ABANDONED {
-                        direct.pool.idle.lock().unwrap().push(conn);
+                        direct.pool.idle.lock().unwrap().extend(slot);
                     }
                     Ok(())
                 })),
@@ -153,10 +169,7 @@ impl Direct {
         &self,
         work: impl FnOnce(&mut Conn) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let mut task = self.start(|conn, outlet| outlet.send(work(conn)?));
-        let value = task.next()?.context("MySQL sent no answer")?;
-        task.next()?;
-        Ok(value)
+        self.start(|conn, outlet| outlet.send(work(conn)?)).only()
     }
 
     /// The results of several statements in one round trip, tried again if the connection drops.
@@ -216,6 +229,13 @@ pub enum Polled<T> {
 }
 
 impl<T> Task<T> {
+    /// Waits for the one item of the work, and for its end.
+    fn only(mut self) -> Result<T> {
+        let value = self.next()?.context("MySQL sent no answer")?;
+        self.next()?;
+        Ok(value)
+    }
+
     pub fn next(&mut self) -> Result<Option<T>> {
         loop {
             match self.poll()? {

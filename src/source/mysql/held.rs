@@ -53,16 +53,16 @@ impl Held {
     }
 
     /// Runs `work` on the connection, and hands its result to `report`.
-    pub fn lend(&self, work: impl FnOnce(&mut Conn) -> Result<()>, report: impl FnOnce(Result<()>)) {
-        let mut slot = (!self.is_gone.load(Ordering::Relaxed)).then(|| self.conn.lock().unwrap());
-        let Some((mut conn, slot)) = slot.as_mut().and_then(|slot| Some((slot.take()?, slot))) else {
+    pub fn lend(&self, work: impl FnOnce(&mut Option<Conn>) -> Result<()>, report: impl FnOnce(Result<()>)) {
+        let slot = (!self.is_gone.load(Ordering::Relaxed)).then(|| self.conn.lock().unwrap());
+        let Some(mut slot) = slot.filter(|slot| slot.is_some()) else {
             return report(Err(moved("the connection that held MySQL's snapshot was lost")));
         };
-        let result = work(&mut conn);
+        let result = work(&mut slot);
         // After any other error, unread rows may be left on it.
         let is_sound = result.as_ref().err().is_none_or(|error| server_code(error).is_some());
         report(result);
-        **slot = (is_sound && conn.query_drop(AFTER_EACH_TURN).is_ok()).then_some(conn);
+        slot.take_if(|conn| !is_sound || conn.query_drop(AFTER_EACH_TURN).is_err());
     }
 }
 

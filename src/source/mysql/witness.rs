@@ -17,7 +17,7 @@ use crate::plan::job::Selection;
 use crate::problem::{Problem, moved};
 use crate::schema::mysql::table::SourceTable;
 use crate::source::Source;
-use crate::{cancel, console};
+use crate::{cancel, console, parallel};
 
 /// A later table of a long run starts from a new look, and so has less of the binlog to read.
 const STALE: Duration = Duration::from_secs(10);
@@ -114,8 +114,11 @@ impl Witness {
             return Ok(start.clone());
         }
         let (time, began) = (SystemTime::now(), Instant::now());
-        let (stamps, binlog) =
-            (self.stamps(self.tables.as_deref())?, self.mysql.direct().map(|_| self.binlog()));
+        let (stamps, binlog) = parallel::both(
+            || self.stamps(self.tables.as_deref()),
+            || self.mysql.direct().map(|_| self.binlog()),
+        );
+        let stamps = stamps?;
         let end = binlog.transpose()?.and_then(Result::ok).map(|binlog| binlog.settled_end()).transpose()?;
         // With thousands of tables a look is slow.
         let stale_at = Instant::now() + STALE.max(10 * began.elapsed());

@@ -63,6 +63,15 @@ fn a_change_that_only_the_tables_times_show_starts_one_read() {
 }
 
 #[test]
+fn so_does_a_steady_writer_that_bypasses_the_binlog() {
+    let accounts = Accounts::new();
+    let copy = || Cli::new(&accounts).run(&format!("copy {TENANTS}"));
+    accounts.assert_invariant(
+        accounts.while_writing("SET sql_log_bin = 0", &[Writer::Transfers], copy).ok().says("reading again"),
+    );
+}
+
+#[test]
 fn so_do_a_cascade_and_an_xa_transaction_from_before_the_start() {
     let accounts = Accounts::new();
     accounts.mysql(
@@ -75,6 +84,7 @@ fn so_do_a_cascade_and_an_xa_transaction_from_before_the_start() {
 
     let (mut session, id) = (accounts.mysql_connection(), accounts.name());
     session.query_drop(format!("XA START '{id}'; {TRANSFER}; XA END '{id}'; XA PREPARE '{id}'")).unwrap();
+    accounts.await_quiet();
     let commit = || session.query_drop(format!("XA COMMIT '{id}'")).unwrap();
     between_ranges(&accounts, Cli::new(&accounts), commit).ok().says("reading again");
     accounts.assert_mirrored();

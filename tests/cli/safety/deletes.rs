@@ -14,6 +14,8 @@ const PENDING: &str = "FROM system.mutations WHERE database = currentDatabase() 
 fn a_round_does_not_trust_a_delete_that_left_its_rows() {
     for step in [Step::Swap, Step::InPlace] {
         let orders = Orders::for_step(database(), step);
+        // A swap would otherwise copy the few other rows, and delete none.
+        orders.clickhouse("ALTER TABLE orders ADD COLUMN twice Int32 MATERIALIZED 2 * version");
         let (gate, cli) = orders.gated("server");
         cli.run(SYNC_TENANT).ok();
         orders.mysql("UPDATE orders SET version = 9 WHERE id < 20");

@@ -239,7 +239,7 @@ fn so_is_a_disk_that_is_too_full_for_the_delete() {
 fn ctrl_c_says_what_it_leaves() {
     let orders = Orders::for_step(database(), Step::Swap);
     let (gate, cli) = orders.gated("server");
-    for statement in [LOAD, "_edit0`\n  DELETE"] {
+    for statement in [LOAD, "AND NOT ifNull("] {
         orders.keeps(|| {
             gate.stop(Moment::After, statement);
             let run = gate.caught(cli.spawn(COPY_TENANT));

@@ -14,7 +14,7 @@ const PHASES: [(&str, usize); 11] = [
     ("EXCHANGE TABLES", 0),
     ("DETACH TABLE", 0),
     ("_base0` AS", 0),
-    ("_edit0`\n  DELETE", 0),
+    ("AND NOT ifNull(", 0),
     ("_shadow0`\n  ATTACH", 0),
     ("ATTACH TABLE", 0),
     ("DROP TABLE", 0),

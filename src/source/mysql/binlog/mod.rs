@@ -168,7 +168,8 @@ impl Binlog {
             known_end: Arc::default(),
             commit_delay_micros: get("binlog_group_commit_sync_delay").parse().unwrap_or(0),
         };
-        match binlog.end() {
+        let last = status.first().context("MySQL lists no binlog file")?;
+        match binlog.position(last.text(0), last.number(1)?) {
             Err(error) if server_code(&error).is_some_and(|code| ACCESS_DENIED.contains(&code)) => {
                 Err(lacks_grant("the MySQL user lacks REPLICATION SLAVE, which the binlog needs".into()))
             }
@@ -183,6 +184,10 @@ impl Binlog {
     /// Where the log ends now.
     pub fn end(&self) -> Result<Position> {
         let (file, offset) = self.files()?.pop().context("MySQL lists no binlog file")?;
+        self.position(file, offset)
+    }
+
+    fn position(&self, file: String, offset: u64) -> Result<Position> {
         let mut known = self.known_end.lock().unwrap();
         let is_known = known.file == file && known.offset <= offset;
         let file_begun = if is_known { known.file_begun } else { self.file_begun(&file)? };

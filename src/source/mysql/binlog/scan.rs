@@ -47,20 +47,22 @@ impl Binlog {
     }
 
     /// Hands `read` the events that a request asks for, up to the log's end. `preparation` adds
-    /// to a SET before it.
+    /// to a SET before it, on MariaDB.
     pub(super) fn dump<T: Send + 'static>(
         &self,
         preparation: String,
         request: BinlogRequest<'static>,
         read: impl FnOnce(&mut dyn Iterator<Item = Result<Event>>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let direct = self.direct.clone();
-        let mut task = self.direct.start(move |conn, outlet| {
+        let is_mariadb = self.is_mariadb;
+        let mut task = self.direct.use_up(move |mut conn, outlet| {
             // Else MariaDB rewrites its events for an old replica, and fails at those of XA.
-            conn.query_drop(format!("SET @mariadb_slave_capability = 4{preparation}")).map_err(classify)?;
-            // The stream uses its connection up, and the pool gets another.
+            if is_mariadb {
+                conn.query_drop(format!("SET @mariadb_slave_capability = 4{preparation}"))
+                    .map_err(classify)?;
+            }
             let request = request.with_flags(BinlogDumpFlags::BINLOG_DUMP_NON_BLOCK);
-            let stream = std::mem::replace(conn, direct.spare()?).get_binlog_stream(request);
+            let stream = conn.get_binlog_stream(request);
             let mut heard = Instant::now();
             let result = read(&mut stream.map_err(classify)?.map(|event| {
                 if heard.elapsed() > cancel::TICK {
