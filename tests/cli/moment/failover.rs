@@ -17,7 +17,7 @@ fn fails_over(version: &str, options: &[&str]) {
     let promote = |replica: &Mysql| {
         replica.stop_replication();
         replica.execute(if version == "mariadb" { "RESET SLAVE ALL" } else { "RESET REPLICA ALL" });
-        Accounts { pair: old.with_source(replica), rows: old.rows }
+        Accounts { pair: old.with_source(replica), rows: old.rows, seed: 1_000.into() }
     };
     // Its files and offsets are then nothing like the primary's.
     promoted.execute("FLUSH LOCAL BINARY LOGS; FLUSH LOCAL BINARY LOGS");

@@ -6,6 +6,7 @@ mod history;
 mod proofs;
 
 use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use clickferry_sandbox::{Pair, READER, READER_PASSWORD};
@@ -54,6 +55,8 @@ impl Writer {
 struct Accounts {
     pair: Pair,
     rows: u64,
+    /// Each spell of writing has its own, or it would set the keys that the last one had set, and change nothing.
+    seed: AtomicU64,
 }
 
 impl Deref for Accounts {
@@ -77,12 +80,13 @@ impl Accounts {
              ANALYZE TABLE accounts",
             numbers(rows)
         ));
-        Self { pair, rows }
+        Self { pair, rows, seed: AtomicU64::new(7) }
     }
 
     /// Runs the action while the writers take turns. `setup` starts their session.
     fn while_writing<T>(&self, setup: &str, writers: &[Writer], action: impl FnOnce() -> T) -> T {
-        let (mut session, mut random) = (self.mysql_connection(), fastrand::Rng::with_seed(7));
+        let mut random = fastrand::Rng::with_seed(self.seed.fetch_add(1, Ordering::Relaxed));
+        let mut session = self.mysql_connection();
         session.query_drop(format!("DO 0; {setup}")).unwrap();
         let mut write = move |n: u64| {
             let statement = writers[n as usize % writers.len()].statement(self.rows, &mut random);
