@@ -1,6 +1,6 @@
 //! Tables that clickferry creates, rebuilds or widens.
 
-use clickferry_sandbox::Pair;
+use clickferry_sandbox::{Mysql, Pair, Sandbox};
 
 use crate::support::{Cli, ROUTES, assert_no_staging, clickhouse_tables, database};
 
@@ -196,10 +196,12 @@ fn add_columns_brings_new_mysql_columns_but_not_ignored_ones() {
 
 #[test]
 fn dates_are_looked_at_only_once_one_does_not_fit_the_usual_type() {
-    let pair = database();
+    // The shared server's list of statements fills up.
+    let pair = Pair::new(&Mysql::start(), &Sandbox::shared().clickhouse);
+    // A table that seems small is looked at first, and from the usual 20 pages the estimate can be off by half.
     pair.mysql(&format!(
-        "CREATE TABLE days (id INT PRIMARY KEY, org_id INT, day DATE NOT NULL); INSERT INTO days SELECT n, n % 2, '2024-01-01' FROM {};
-         ANALYZE TABLE days",
+        "CREATE TABLE days (id INT PRIMARY KEY, org_id INT, day DATE NOT NULL) STATS_SAMPLE_PAGES = 10000;
+         INSERT INTO days SELECT n, n % 2, '2024-01-01' FROM {}; ANALYZE TABLE days",
         crate::support::numbers(60_000)
     ));
     let looks = || {

@@ -79,7 +79,7 @@ fn the_tenants_share_chooses_the_index_and_no_scan_finds_the_ranges() {
     // A server of its own, so that its counters count this test's reads alone.
     let pair = Pair::new(&Mysql::start(), &Sandbox::shared().clickhouse);
     pair.mysql(&format!(
-        "CREATE TABLE events (id INT PRIMARY KEY, org_id INT NOT NULL, note CHAR(60), KEY org (org_id));
+        "CREATE TABLE events (id INT PRIMARY KEY, org_id INT NOT NULL, note CHAR(60), KEY org (org_id)) STATS_SAMPLE_PAGES = 10000;
          INSERT INTO events SELECT n, IF(n > 20000, 42, n % 20), 'x' FROM {}; ANALYZE TABLE events",
         numbers(ROWS)
     ));
