@@ -4,7 +4,6 @@
 //! row meet each fault with each target once, and every 126 with each route too.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use clickferry_sandbox::{ClickHouse, Mysql, Pair, Proxy};
@@ -162,8 +161,12 @@ impl Rig {
                 let run = random.bool().then_some(run);
                 clickhouse.restart();
                 // A Distributed table reads through the native port, which opens after HTTP.
-                let native = ("127.0.0.1", clickhouse.tcp_port());
-                wait_until("the native port opens", || TcpStream::connect(native).is_ok());
+                // It is asked by a query: a connection that just hangs up can end the embedded server's listener.
+                let native = format!(
+                    "SELECT 1 FROM remote('127.0.0.1:{}', system.one) SETTINGS prefer_localhost_replica = 0",
+                    clickhouse.tcp_port()
+                );
+                wait_until("the native port opens", || clickhouse.try_query("default", &native).is_ok());
                 return run.map(Running::wait);
             }
             Fault::CutOneConnection => self.gate.cut(),
