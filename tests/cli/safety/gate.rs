@@ -2,7 +2,6 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 
@@ -30,6 +29,8 @@ struct Shared {
 #[derive(Default)]
 struct State {
     trap: Option<Trap>,
+    /// The connection whose next answer is to be held.
+    awaited: Option<Arc<Link>>,
     held: Option<Arc<Link>>,
     /// How many more deletes are to be made void.
     deletes_to_void: usize,
@@ -46,7 +47,6 @@ struct Trap {
 struct Link {
     client: TcpStream,
     server: TcpStream,
-    hold_reply: AtomicBool,
 }
 
 impl Gate {
@@ -94,8 +94,10 @@ impl Gate {
     pub fn catches(&self, run: &mut Running) -> bool {
         let holding = || self.shared.state().held.is_some();
         wait_until("the gate stops the run", || holding() || run.has_ended());
-        self.shared.state().trap = None;
-        holding()
+        // A lock is answered only after its run has ended. That answer must not pass for a catch of the next run.
+        let mut state = self.shared.state();
+        (state.trap, state.awaited) = (None, None);
+        state.held.is_some()
     }
 
     /// The run, stopped at the statement.
@@ -156,18 +158,19 @@ impl Shared {
         let server = TcpStream::connect((Ipv4Addr::LOCALHOST, target))?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
-        let link = Arc::new(Link { client, server, hold_reply: AtomicBool::new(false) });
+        let link = Arc::new(Link { client, server });
         thread::scope(|scope| {
             scope.spawn(|| {
                 forward(&link.server, &link.client, |_| {
-                    if link.hold_reply.swap(false, Ordering::SeqCst) {
-                        self.hold(&link);
+                    let mut state = self.state();
+                    if state.awaited.take_if(|awaited| Arc::ptr_eq(awaited, &link)).is_some() {
+                        self.hold(state, &link);
                     }
                 });
             });
             forward(&link.client, &link.server, |chunk| match self.trip(chunk) {
-                Some(Moment::Before) => self.hold(&link),
-                Some(Moment::After) => link.hold_reply.store(true, Ordering::SeqCst),
+                Some(Moment::Before) => self.hold(self.state(), &link),
+                Some(Moment::After) => self.state().awaited = Some(Arc::clone(&link)),
                 None => {}
             });
         });
@@ -204,8 +207,7 @@ impl Shared {
         }
     }
 
-    fn hold(&self, link: &Arc<Link>) {
-        let mut state = self.state();
+    fn hold(&self, mut state: MutexGuard<'_, State>, link: &Arc<Link>) {
         state.held = Some(Arc::clone(link));
         let is_held = |state: &mut State| (state.held.iter()).any(|held| Arc::ptr_eq(held, link));
         drop(self.released.wait_while(state, is_held));
