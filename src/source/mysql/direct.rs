@@ -3,7 +3,8 @@
 //! The driver blocks and cannot be interrupted, so each piece of work runs on its own thread
 //! while the caller watches for a signal or a dead link.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::net::Shutdown;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::thread;
@@ -16,8 +17,9 @@ use mysql::{Conn, DriverError, Error, Value};
 use super::endpoint::MysqlEndpoint;
 use super::held::Held;
 use super::login::Login;
-use super::{identity, inherited};
-use crate::problem::{Lost, Rejected, is_lost, server_code};
+use super::stage::{SharedStage, Stage};
+use super::{identity, inherited, login_refusal};
+use crate::problem::{Lost, Rejected, is_lost};
 use crate::row::{Row, single};
 use crate::secret::scrub;
 use crate::{cancel, console, retry};
@@ -40,7 +42,12 @@ struct Pool {
     /// The identity of the server that the first connection reached. All others must reach it too.
     server: OnceLock<String>,
     noted_others: Once,
+    /// Whether a proxy numbers connections in its own way. A `KILL` could then hit another client:
+    /// some proxies read its number as their own, and others pass it on.
+    is_renumbered: AtomicBool,
     idle: Mutex<Vec<Conn>>,
+    /// How many pieces of work have a spare connection, or are opening one.
+    busy: AtomicU32,
     losses: AtomicU32,
 }
 
@@ -52,7 +59,9 @@ impl Direct {
             address: endpoint.address(),
             server: OnceLock::new(),
             noted_others: Once::new(),
+            is_renumbered: AtomicBool::new(false),
             idle: Mutex::default(),
+            busy: AtomicU32::new(0),
             losses: AtomicU32::new(0),
         };
         Self { pool: pool.into(), held: None }
@@ -85,19 +94,58 @@ impl Direct {
         self.pool.idle.lock().unwrap().clear();
     }
 
-    /// An idle connection, or else a new one.
-    fn spare(&self) -> Result<Conn> {
-        let idle = self.pool.idle.lock().unwrap().pop();
-        idle.map_or_else(|| self.connect(), Ok)
+    /// Runs `work` on a spare connection, and keeps that for later work if all went well.
+    fn on_spare(
+        &self,
+        stage: &SharedStage,
+        work: impl FnOnce(&mut Option<Conn>) -> Result<()>,
+    ) -> Result<()> {
+        self.pool.busy.fetch_add(1, Ordering::SeqCst);
+        let result = self.spare(stage).and_then(|conn| {
+            let mut slot = Some(conn);
+            work(&mut slot)?;
+            // A task that was dropped may be about to kill this connection.
+            if stage.advance(Stage::Finished) {
+                self.pool.idle.lock().unwrap().extend(slot);
+            }
+            Ok(())
+        });
+        self.pool.busy.fetch_sub(1, Ordering::SeqCst);
+        result
+    }
+
+    /// An idle connection, or else a new one. Where MySQL allows no more, it waits for a busy one.
+    fn spare(&self, stage: &SharedStage) -> Result<Conn> {
+        loop {
+            let idle = self.pool.idle.lock().unwrap().pop();
+            match idle.map_or_else(|| self.connect(), Ok) {
+                Err(error) if login_refusal::is_for_too_many(&error) && self.await_other_work(stage) => {}
+                other => return other,
+            }
+        }
+    }
+
+    /// Waits until other work frees a connection. False if there is no such work, or the caller has gone.
+    fn await_other_work(&self, stage: &SharedStage) -> bool {
+        let Pool { busy, idle, .. } = &*self.pool;
+        let none_idle = || idle.lock().unwrap().is_empty();
+        let has_chance = busy.fetch_sub(1, Ordering::SeqCst) > 1 || !none_idle();
+        while busy.load(Ordering::SeqCst) > 0 && none_idle() && stage.advance(Stage::Queued) {
+            thread::sleep(cancel::TICK);
+        }
+        busy.fetch_add(1, Ordering::SeqCst);
+        has_chance && stage.advance(Stage::Connecting)
     }
 
     /// A new connection. It has inherited no setting that changes a result, and leads to the same server as every other one of this run.
     fn connect(&self) -> Result<Conn> {
-        let Pool { login, address, server, noted_others, .. } = &*self.pool;
-        let set_up = format!("{};\nSELECT {}", inherited::reset_sql(), identity::SQL);
+        let Pool { login, address, server, noted_others, is_renumbered, .. } = &*self.pool;
+        let set_up = format!("{};\nSELECT {}, CONNECTION_ID()", inherited::reset_sql(), identity::SQL);
         for _ in 0..identity::TRIES {
             let mut conn = login.open()?;
-            let reached = single(results(&mut conn, &set_up)?.concat())?.text(0);
+            let session = single(results(&mut conn, &set_up)?.concat())?;
+            is_renumbered.fetch_or(session.optional(1) != Some(conn.connection_id()), Ordering::Relaxed);
+            let reached = session.text(0);
             if *server.get_or_init(|| reached.clone()) == reached {
                 return Ok(conn);
             }
@@ -132,17 +180,17 @@ impl Direct {
         work: impl FnOnce(&mut Option<Conn>, &Outlet<T>) -> Result<()> + Send + 'static,
     ) -> Task<T> {
         let (sender, receiver) = sync_channel(1);
-        let connection_id = Arc::new(AtomicU32::new(0));
-        let (direct, id) = (self.clone(), connection_id.clone());
+        let stage = SharedStage::default();
+        let (direct, watched) = (self.clone(), stage.clone());
         self.held.iter().for_each(|held| held.take_turn());
         thread::spawn(move || {
             let outlet = Outlet(sender);
             let run = |slot: &mut Option<Conn>| {
-                id.store(slot.as_ref().map_or(0, Conn::connection_id), Ordering::Relaxed);
-                work(slot, &outlet)
+                let running = slot.as_ref().map_or(Ok(Stage::Connecting), Stage::running_on)?;
+                if stage.advance(running) { work(slot, &outlet) } else { Ok(()) }
             };
             let report = |result: Result<()>| {
-                id.store(FINISHED, Ordering::Relaxed);
+                stage.advance(Stage::Finished);
                 if result.as_ref().is_err_and(is_lost) {
                     direct.note_loss();
                 }
@@ -150,18 +198,10 @@ impl Direct {
             };
             match &direct.held {
                 Some(held) => held.lend(run, report),
-                None => report(direct.spare().and_then(|conn| {
-                    let mut slot = Some(conn);
-                    run(&mut slot)?;
-                    // A task that was dropped may be about to kill this connection.
-                    if id.swap(FINISHED, Ordering::Relaxed) != ABANDONED {
-                        direct.pool.idle.lock().unwrap().extend(slot);
-                    }
-                    Ok(())
-                })),
+                None => report(direct.on_spare(&stage, run)),
             }
         });
-        Task { direct: self.clone(), receiver, connection_id, heard: Instant::now(), misses: 0 }
+        Task { direct: self.clone(), receiver, stage: watched, heard: Instant::now(), misses: 0 }
     }
 
     /// Runs `work` once on a connection, and waits for what it returns.
@@ -187,7 +227,32 @@ impl Direct {
             crate::schema::mysql::quote::text(mark)
         ));
         for row in found.and_then(Result::ok).unwrap_or_default().concat() {
-            self.aside(format!("KILL {}", row.text(0)));
+            self.kill("CONNECTION", row.text(0));
+        }
+    }
+
+    /// Ends a `CONNECTION` or its `QUERY`, unless the id may mean another client's. Best effort.
+    fn kill(&self, what: &str, id: impl std::fmt::Display) {
+        if !self.pool.is_renumbered.load(Ordering::Relaxed) {
+            self.aside(format!("KILL {what} {id}"));
+        }
+    }
+
+    /// Whether the server is working on a connection's statement, and is not stuck sending to us.
+    fn is_working_for(&self, id: u32) -> bool {
+        // A proxy may move a session between its own connections, so work on any of them counts.
+        let whose = match self.pool.is_renumbered.load(Ordering::Relaxed) {
+            true => "ID <> CONNECTION_ID()".into(),
+            false => format!("ID = {id}"),
+        };
+        match self.aside(format!(
+            "SELECT 1 FROM information_schema.PROCESSLIST WHERE {whose} AND COMMAND NOT IN ('Sleep', 'Daemon') \
+             AND IFNULL(STATE, '') NOT IN ('Sending to client', 'Writing to net')"
+        )) {
+            Some(Ok(results)) => results.iter().any(|rows| !rows.is_empty()),
+            // A refusal to tell, or to take one more connection, is still a sign of life.
+            Some(Err(error)) => login_refusal::of_ours(&error).is_some(),
+            None => false,
         }
     }
 
@@ -199,10 +264,6 @@ impl Direct {
         receiver.recv_timeout(PATIENCE / 2).ok()
     }
 }
-
-/// Marks in place of a connection id.
-const FINISHED: u32 = u32::MAX;
-const ABANDONED: u32 = u32::MAX - 1;
 
 pub struct Outlet<T>(SyncSender<Result<Option<T>>>);
 
@@ -217,7 +278,7 @@ impl<T> Outlet<T> {
 pub struct Task<T> {
     direct: Direct,
     receiver: Receiver<Result<Option<T>>>,
-    connection_id: Arc<AtomicU32>,
+    stage: SharedStage,
     heard: Instant,
     misses: u8,
 }
@@ -265,19 +326,12 @@ impl<T> Task<T> {
         if self.heard.elapsed() < PATIENCE {
             return Ok(());
         }
-        let id = self.connection_id.load(Ordering::Relaxed);
-        if id == 0 {
-            return Err(Lost(format!("no answer within {PATIENCE:?}")).into());
-        }
-        let working = match self.direct.aside(format!(
-            "SELECT 1 FROM information_schema.PROCESSLIST WHERE ID = {id} AND COMMAND <> 'Sleep' \
-             AND IFNULL(STATE, '') NOT IN ('Sending to client', 'Writing to net')"
-        )) {
-            Some(Ok(results)) => results.iter().any(|rows| !rows.is_empty()),
-            // A refusal to tell is still a sign of life.
-            Some(Err(error)) => server_code(&error).is_some(),
-            None => false,
+        let id = match *self.stage.lock() {
+            Stage::Connecting => return Err(Lost(format!("no answer within {PATIENCE:?}")).into()),
+            Stage::Running { id, .. } => Some(id),
+            _ => None,
         };
+        let working = id.is_none_or(|id| self.direct.is_working_for(id));
         (self.heard, self.misses) = (Instant::now(), if working { 0 } else { self.misses + 1 });
         if self.misses == 2 {
             self.direct.note_loss();
@@ -288,10 +342,12 @@ impl<T> Task<T> {
 }
 
 impl<T> Task<T> {
-    /// Ends the statement and spares its connection. False if the work does not end soon.
-    fn break_off(&self, id: u32) -> bool {
+    /// Ends the statement, if it has begun, and spares its connection. False if the work does not end soon.
+    fn break_off(&self, stage: &Stage) -> bool {
         let deadline = Instant::now() + PATIENCE;
-        self.direct.aside(format!("KILL QUERY {id}"));
+        if let Stage::Running { id, .. } = stage {
+            self.direct.kill("QUERY", id);
+        }
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             if let Ok(Ok(None) | Err(_)) = self.receiver.recv_timeout(left) {
                 return true;
@@ -303,12 +359,14 @@ impl<T> Task<T> {
 
 impl<T> Drop for Task<T> {
     fn drop(&mut self) {
-        let id = self.connection_id.swap(ABANDONED, Ordering::Relaxed);
+        let stage = std::mem::replace(&mut *self.stage.lock(), Stage::Abandoned);
         // Other work may yet need the snapshot, unless its link is dead or the run is ending.
         let may_spare = self.direct.is_snapshot() && self.misses < 2 && !cancel::signalled();
-        let has_ended = id == FINISHED || (may_spare && self.break_off(id));
-        if !has_ended && id != 0 {
-            self.direct.aside(format!("KILL {id}"));
+        let has_ended = matches!(stage, Stage::Finished) || (may_spare && self.break_off(&stage));
+        if let (Stage::Running { id, socket }, false) = (stage, has_ended) {
+            self.direct.kill("CONNECTION", id);
+            // Where no KILL gets through, a proxy or the server ends the statement on seeing this.
+            socket.shutdown(Shutdown::Both).ok();
         }
         self.direct.held.iter().for_each(|held| held.end_turn(has_ended));
     }

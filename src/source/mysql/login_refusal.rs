@@ -22,7 +22,11 @@ pub fn of_ours(error: &anyhow::Error) -> Option<(u32, &str)> {
     lasting.or(passing)
 }
 
-/// The same, out of ClickHouse's report. MySQL refuses either the connection or its first statement:
+pub fn is_for_too_many(error: &anyhow::Error) -> bool {
+    of_ours(error).is_some_and(|(code, _)| TOO_MANY_CONNECTIONS.contains(&code))
+}
+
+/// As [`of_ours`], out of ClickHouse's report. MySQL refuses either the connection or its first statement:
 /// `ERROR 1862 : mysqlxx::ConnectionFailed: Your password ...`, `= 1820, mysqlxx::BadQuery: You must ...`
 pub fn of_clickhouse(report: &str) -> Option<(u32, &str)> {
     const CLIENT_CODES: std::ops::Range<u32> = 2000..3000;

@@ -22,6 +22,7 @@ pub mod rows;
 pub mod selection;
 pub mod server;
 pub mod spellings;
+mod stage;
 pub mod stamp;
 pub mod variables;
 pub mod witness;

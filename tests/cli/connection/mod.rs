@@ -5,6 +5,7 @@ mod inherited;
 mod logins;
 mod one_server;
 mod private_network;
+mod proxies;
 mod urls;
 
 use std::io;
