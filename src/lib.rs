@@ -18,6 +18,7 @@ mod secret;
 mod source;
 mod stored;
 mod target;
+mod tls;
 mod tunnel;
 mod version;
 

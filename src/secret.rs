@@ -1,26 +1,48 @@
 //! Passwords. They have no `Display`, and text that comes back from a server is cleared of them.
 
-use std::sync::Mutex;
+use std::fmt;
+use std::sync::{Arc, Mutex};
 
+use anyhow::Result;
 use secrecy::{ExposeSecret, SecretString};
 
 pub const HIDDEN: &str = "[HIDDEN]";
 
 static KNOWN: Mutex<Vec<SecretString>> = Mutex::new(Vec::new());
 
-#[derive(Debug, Clone, Default)]
-pub struct Password(SecretString);
+#[derive(Clone, Default)]
+pub struct Password {
+    text: SecretString,
+    /// Where a new one comes from, for one that may expire, such as a cloud's token.
+    fetch: Option<Arc<dyn Fn() -> Result<String> + Send + Sync>>,
+}
+
+impl fmt::Debug for Password {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(HIDDEN)
+    }
+}
 
 impl Password {
     pub fn new(text: String) -> Self {
         if !text.is_empty() {
             KNOWN.lock().unwrap().push(text.clone().into());
         }
-        Self(text.into())
+        Self { text: text.into(), fetch: None }
+    }
+
+    pub fn renewable(fetch: impl Fn() -> Result<String> + Send + Sync + 'static) -> Result<Self> {
+        Self { fetch: Some(Arc::new(fetch)), ..Self::default() }.renewed()
+    }
+
+    /// A new one from the same place, or else this one.
+    pub fn renewed(&self) -> Result<Self> {
+        let Some(fetch) = &self.fetch else { return Ok(self.clone()) };
+        Ok(Self { fetch: self.fetch.clone(), ..Self::new(fetch()?) })
     }
 
     pub fn expose(&self) -> &str {
-        self.0.expose_secret()
+        self.text.expose_secret()
     }
 }
 

@@ -11,6 +11,7 @@ use super::overrides::OverrideFlags;
 use crate::plan::options::Route;
 use crate::report::Format;
 use crate::target::connection::Connection;
+use crate::tls::TlsFiles;
 
 /// Exact, verified copies of a tenant or whole tables from MySQL to ClickHouse
 #[derive(Debug, Parser)]
@@ -119,9 +120,21 @@ pub struct Global {
     /// Use TLS to MySQL, and trust this CA
     #[arg(long, global = true, value_name = "FILE")]
     pub mysql_ca: Option<PathBuf>,
+    /// Use TLS to MySQL, and present this client certificate
+    #[arg(long, global = true, value_name = "FILE")]
+    pub mysql_cert: Option<PathBuf>,
+    /// The key of --mysql-cert, if that file does not hold it
+    #[arg(long, global = true, value_name = "FILE")]
+    pub mysql_key: Option<PathBuf>,
     /// Trust this CA for an https ClickHouse URL
     #[arg(long, global = true, value_name = "FILE")]
     pub clickhouse_ca: Option<PathBuf>,
+    /// Present this client certificate to an https ClickHouse URL
+    #[arg(long, global = true, value_name = "FILE")]
+    pub clickhouse_cert: Option<PathBuf>,
+    /// The key of --clickhouse-cert, if that file does not hold it
+    #[arg(long, global = true, value_name = "FILE")]
+    pub clickhouse_key: Option<PathBuf>,
     /// Start no tunnel, since the ports are open already
     #[arg(long, global = true)]
     pub no_tunnel: bool,
@@ -148,6 +161,14 @@ pub struct Global {
 }
 
 impl Global {
+    pub fn mysql_tls_files(&self) -> TlsFiles {
+        TlsFiles::new(&self.mysql_ca, &self.mysql_cert, &self.mysql_key)
+    }
+
+    pub fn clickhouse_tls_files(&self) -> TlsFiles {
+        TlsFiles::new(&self.clickhouse_ca, &self.clickhouse_cert, &self.clickhouse_key)
+    }
+
     /// One reader for each core, and four at least where they mostly wait for the network. More than
     /// eight would be a burden on MySQL, whose size we cannot see.
     pub fn jobs(&self, clickhouse: &Connection) -> usize {

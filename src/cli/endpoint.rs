@@ -1,8 +1,6 @@
 //! Reading the two URLs, in the forms that other tools write them too. No message here repeats
 //! one, since it may hold a password.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use percent_encoding::percent_decode_str;
 use url::Url;
@@ -10,6 +8,7 @@ use url::Url;
 use super::url_options::{self, Options};
 use crate::problem::problem;
 use crate::source::mysql::endpoint::Tls;
+use crate::tls::TlsFiles;
 
 /// A URL's parts, decoded.
 pub struct Parsed {
@@ -21,7 +20,7 @@ pub struct Parsed {
     pub password: Option<String>,
     pub database: Option<String>,
     pub tls: Option<Tls>,
-    pub ca_file: Option<PathBuf>,
+    pub tls_files: TlsFiles,
 }
 
 impl Parsed {
@@ -132,7 +131,7 @@ impl Kind {
             password: only("password", url.password().map(decode), options.password)?,
             database: only("database", filled(url.path().trim_matches('/')), options.database)?,
             tls: options.tls,
-            ca_file: options.ca_file,
+            tls_files: options.tls_files,
         })
     }
 
@@ -182,11 +181,12 @@ fn clickhouse_protocol(scheme: &str, port: Option<u16>, tls: Option<Tls>) -> Res
     let by_options = match tls {
         None => None,
         Some(Tls::Disabled) => Some(false),
-        Some(Tls::VerifyIdentity) => Some(true),
+        Some(Tls::VerifyCa | Tls::VerifyIdentity) => Some(true),
         Some(_) => {
             return Err(problem(
-                "the options of the ClickHouse URL ask for TLS that is optional or not fully verified",
-                "use https://, which is always verified, and give a CA of your own with --clickhouse-ca",
+                "the options of the ClickHouse URL ask for TLS that is optional or not verified",
+                "use https://, which is always verified, and give a CA of your own with --clickhouse-ca; \
+                 if the certificate names no host, add ?ssl-mode=VERIFY_CA",
             ));
         }
     };
@@ -256,7 +256,7 @@ mod tests {
             (&MYSQL, "mysql+srv://u@h/app", "SRV"),
             (&CLICKHOUSE, "clickhouse://u:SECRET@h:9440", "9440"),
             (&CLICKHOUSE, "http://h?secure=true", "disagree"),
-            (&CLICKHOUSE, "https://h?skip_verify=true", "not fully verified"),
+            (&CLICKHOUSE, "https://h?skip_verify=true", "not verified"),
         ] {
             let said = refusal(kind, url);
             assert!(said.contains(cause) && !said.contains("SECRET"), "{url}: {said}");

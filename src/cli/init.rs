@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use toml::Table;
@@ -15,6 +15,8 @@ use crate::commands::connect::{Settings, SourceAddress, servers};
 use crate::commands::planning::inspect;
 use crate::problem::problem;
 use crate::report::init::{self, Draft};
+use crate::source::mysql::endpoint::Tls;
+use crate::tls::TlsFiles;
 use crate::{cancel, console};
 
 pub fn run(global: &Global, flags: &InitFlags) -> Result<Exit> {
@@ -73,25 +75,25 @@ fn connection_keys(
     let (SourceAddress::Mysql(source), target) = (&settings.source, &settings.clickhouse) else {
         anyhow::bail!("a config names a MySQL server")
     };
-    let section = |name: &str, url: String, ca_file: Option<PathBuf>| -> Result<Table> {
+    let section = |name: &str, url: String, tls: Option<Tls>, files: TlsFiles| -> Result<Table> {
         let mut keys = old.get(name).and_then(|keys| keys.as_table()).cloned().unwrap_or_default();
-        keys.insert("url".into(), url.into());
-        if let Some(path) = ca_file {
-            keys.insert("ca_file".into(), std::path::absolute(path)?.to_string_lossy().as_ref().into());
+        let mode = tls.and_then(url_options::ssl_mode).map(|mode| format!("?ssl-mode={mode}"));
+        keys.insert("url".into(), (url + &mode.unwrap_or_default()).into());
+        for (key, path) in files.named() {
+            keys.insert(key.into(), std::path::absolute(path)?.to_string_lossy().as_ref().into());
         }
         Ok(keys)
     };
     let given = settings::mysql_url(global, config)?;
-    let mode = source.asked_tls.filter(|_| given.tls.is_some()).and_then(url_options::ssl_mode);
-    let url = plain_url(&format!("mysql://{}", source.address()), &source.user, &source.database)
-        + &mode.map(|mode| format!("?ssl-mode={mode}")).unwrap_or_default();
-    let mut mysql = section("mysql", url, global.mysql_ca.clone().or(given.ca_file))?;
+    let mode = source.asked_tls.filter(|_| given.tls.is_some());
+    let url = plain_url(&format!("mysql://{}", source.address()), &source.user, &source.database);
+    let mut mysql = section("mysql", url, mode, global.mysql_tls_files().or(given.tls_files))?;
     if source.asked_tls.is_none() {
         mysql.remove("tls");
     }
-    let ca_file = global.clickhouse_ca.clone().or(settings::clickhouse_url(global, config)?.ca_file);
+    let files = global.clickhouse_tls_files().or(settings::clickhouse_url(global, config)?.tls_files);
     let url = plain_url(target.url.as_str(), &target.user, &target.database);
-    let mut clickhouse = section("clickhouse", url, ca_file)?;
+    let mut clickhouse = section("clickhouse", url, target.accepts_any_host.then_some(Tls::VerifyCa), files)?;
     // What the old file said of other servers must not pass for a fact about these.
     if source.path_is_for.is_some() {
         mysql.retain(|key, _| !["address_from_clickhouse", "named_collection"].contains(&key));

@@ -8,6 +8,7 @@ use ini::{Ini, ParseOption};
 
 use super::config::{read_limited, read_text};
 use crate::problem::problem;
+use crate::secret::Password;
 
 /// The password keys of one section of the config.
 pub struct Sources<'a> {
@@ -20,12 +21,13 @@ pub struct Sources<'a> {
 }
 
 impl Sources<'_> {
-    pub fn read(&self) -> Result<Option<String>> {
+    pub fn read(&self, in_url: Option<String>) -> Result<Option<Password>> {
         let section = self.section;
-        if let Ok(password) = std::env::var(self.variable) {
-            return Ok(Some(password));
+        if let Some(password) = in_url.or_else(|| std::env::var(self.variable).ok()) {
+            return Ok(Some(Password::new(password)));
         }
-        let text = match (self.env, &self.file, self.command) {
+        let one_line = |text: String| text.trim_end_matches(['\r', '\n']).to_owned();
+        let password = match (self.env, &self.file, self.command) {
             (None, None, None) => return Ok(None),
             (Some(name), None, None) => {
                 let unset = |_| {
@@ -37,10 +39,13 @@ impl Sources<'_> {
                         "export it, or choose another password setting",
                     )
                 };
-                return std::env::var(name).map(Some).map_err(unset);
+                Password::new(std::env::var(name).map_err(unset)?)
             }
-            (None, Some(path), None) => read_text(path)?,
-            (None, None, Some(command)) => output_of(section, command)?,
+            (None, Some(path), None) => Password::new(one_line(read_text(path)?)),
+            (None, None, Some(command)) => {
+                let command = command.to_vec();
+                Password::renewable(move || output_of(section, &command).map(one_line))?
+            }
             _ => {
                 return Err(problem(
                     format!(
@@ -50,7 +55,7 @@ impl Sources<'_> {
                 ));
             }
         };
-        Ok(Some(text.trim_end_matches(['\r', '\n']).into()))
+        Ok(Some(password))
     }
 }
 

@@ -1,7 +1,5 @@
 //! Flags beat variables, which beat the config.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 
 use super::args::{Global, ScopeFlags};
@@ -18,6 +16,7 @@ use crate::source::iceberg::location::{Location, Place, S3_VARIABLES};
 use crate::source::mysql::endpoint::{MysqlEndpoint, Tls};
 use crate::target::Target;
 use crate::target::http::ClickhouseEndpoint;
+use crate::tls::TlsFiles;
 use crate::{console, parallel};
 
 pub fn connect(global: &Global, config: &Config) -> Result<(Box<dyn Source>, Target)> {
@@ -80,7 +79,10 @@ pub fn combine(
             password: shard.password.map_or_else(shared_password, Password::new),
             user: if own_user { shard.user } else { clickhouse.user.clone() },
             database: shard.database.unwrap_or_else(|| "default".into()),
-            ca_file: ca_file(shard.ca_file.map(|path| config.resolve(&path)))?.or(clickhouse.ca_file.clone()),
+            tls_files: usable(
+                shard.tls_files.map(|path| config.resolve(path)).or(clickhouse.tls_files.clone()),
+            )?,
+            accepts_any_host: shard.tls.map_or(clickhouse.accepts_any_host, |tls| tls == Tls::VerifyCa),
         })
     };
     let shards = shard_urls(global, config)?.into_iter().map(shard).collect::<Result<_>>()?;
@@ -134,7 +136,7 @@ fn url(
         );
         problem(format!("no {} URL is set", kind.server), hint)
     })?)?;
-    Ok(Parsed { ca_file: url.ca_file.as_deref().map(|path| config.resolve(path)), ..url })
+    Ok(Parsed { tls_files: url.tls_files.map(|path| config.resolve(path)), ..url })
 }
 
 /// The server for which ClickHouse's path to MySQL was written, if it is not the one in `used`.
@@ -161,42 +163,44 @@ fn mysql_endpoint(global: &Global, config: &Config) -> Result<MysqlEndpoint> {
         file: section.password_file.as_deref().map(|path| config.resolve(path)),
         command: section.password_command.as_deref(),
     };
-    let (mut user, mut password) =
-        (url.user, url.password.map_or_else(|| sources.read(), |password| Ok(Some(password)))?);
+    let (mut user, mut password) = (url.user, sources.read(url.password)?);
     if password.is_none() || user.is_empty() {
         let (own_user, own_password) = password::my_cnf()?;
         // Another user's password is not ours to send.
-        password = password
-            .or(own_password.filter(|_| user.is_empty() || own_user.as_ref().is_none_or(|own| *own == user)));
+        let is_ours = user.is_empty() || own_user.as_ref().is_none_or(|own| *own == user);
+        password = password.or(own_password.filter(|_| is_ours).map(Password::new));
         user = if user.is_empty() { own_user.unwrap_or_default() } else { user };
     }
     let incomplete = |part: &str| {
         problem(format!("the MySQL URL names no {part}"), format!("write it as {}", MYSQL.example))
     };
     let address = global.mysql_from_clickhouse.as_ref().or(section.address_from_clickhouse.as_ref());
-    // Where the URL and the config both speak of TLS, the stricter one holds. A CA on the command
+    // Where the URL and the config both speak of TLS, the stricter one holds. A file on the command
     // line turns it on in any case.
     let configured_tls = section.tls.map(|is_on| if is_on { Tls::VerifyIdentity } else { Tls::Disabled });
-    let asked_tls =
-        url.tls.max(configured_tls).filter(|&tls| tls != Tls::Disabled || global.mysql_ca.is_none());
-    let configured_ca = section.ca_file.as_deref().map(|path| config.resolve(path));
+    let asked_tls = url
+        .tls
+        .max(configured_tls)
+        .filter(|&tls| tls != Tls::Disabled || global.mysql_tls_files().named().next().is_none());
+    let configured = TlsFiles::new(&section.ca_file, &section.cert_file, &section.key_file)
+        .map(|path| config.resolve(path));
     Ok(MysqlEndpoint {
         host: url.host,
         port: url.port,
         user: Some(user).filter(|user| !user.is_empty()).ok_or_else(|| incomplete("user"))?,
-        password: Password::new(password.unwrap_or_default()),
+        password: password.unwrap_or_default(),
         database: url.database.ok_or_else(|| incomplete("database"))?,
         asked_tls,
-        ca_file: ca_file(global.mysql_ca.clone().or(url.ca_file).or(configured_ca))?,
+        tls_files: usable(global.mysql_tls_files().or(url.tls_files).or(configured))?,
         path_is_for,
         address_from_clickhouse: address.map(|address| host_and_port(address)).transpose()?,
         named_collection: section.named_collection.clone().filter(|_| global.mysql_from_clickhouse.is_none()),
     })
 }
 
-fn ca_file(path: Option<PathBuf>) -> Result<Option<PathBuf>> {
-    path.iter().try_for_each(|path| crate::cli::config::read_text(path).map(drop))?;
-    Ok(path)
+fn usable(files: TlsFiles) -> Result<TlsFiles> {
+    files.named().try_for_each(|(_, path)| crate::cli::config::read_text(path).map(drop))?;
+    files.client_certificate().map(|_| files)
 }
 
 /// ClickHouse would take `|` and braces for a list of servers.
@@ -217,7 +221,15 @@ fn host_and_port(address: &str) -> Result<String> {
 fn clickhouse_endpoint(global: &Global, config: &Config) -> Result<ClickhouseEndpoint> {
     let section = &config.clickhouse;
     let url = clickhouse_url(global, config)?;
-    let configured_ca = section.ca_file.as_deref().map(|path| config.resolve(path));
+    let configured = TlsFiles::new(&section.ca_file, &section.cert_file, &section.key_file)
+        .map(|path| config.resolve(path));
+    let given = global.clickhouse_tls_files().or(url.tls_files);
+    if given.cert.is_some() && url.base.scheme() != "https" {
+        return Err(problem(
+            "a client certificate needs TLS, and the ClickHouse URL has none",
+            "start it with https://",
+        ));
+    }
     let sources = Sources {
         section: "clickhouse",
         variable: CLICKHOUSE.password_variable,
@@ -225,13 +237,13 @@ fn clickhouse_endpoint(global: &Global, config: &Config) -> Result<ClickhouseEnd
         file: section.password_file.as_deref().map(|path| config.resolve(path)),
         command: section.password_command.as_deref(),
     };
-    let password = url.password.map_or_else(|| sources.read(), |password| Ok(Some(password)))?;
     Ok(ClickhouseEndpoint {
         url: url.base,
         user: if url.user.is_empty() { "default".into() } else { url.user },
-        password: Password::new(password.unwrap_or_default()),
+        password: sources.read(url.password)?.unwrap_or_default(),
         database: url.database.unwrap_or_else(|| "default".into()),
-        ca_file: ca_file(global.clickhouse_ca.clone().or(url.ca_file).or(configured_ca))?,
+        tls_files: usable(given.or(configured))?,
+        accepts_any_host: url.tls == Some(Tls::VerifyCa),
     })
 }
 

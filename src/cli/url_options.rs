@@ -1,20 +1,19 @@
 //! The options after the `?` of a URL, as the common drivers spell them. No message here repeats
 //! a value, since it may be a password.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use percent_encoding::percent_decode_str;
 
 use crate::problem::problem;
 use crate::source::mysql::endpoint::Tls;
+use crate::tls::TlsFiles;
 
 #[derive(Default)]
 pub struct Options {
     pub user: Option<String>,
     pub password: Option<String>,
     pub database: Option<String>,
-    pub ca_file: Option<PathBuf>,
+    pub tls_files: TlsFiles,
     pub tls: Option<Tls>,
 }
 
@@ -24,6 +23,8 @@ enum Meaning {
     Password,
     Database,
     CaFile,
+    CertFile,
+    KeyFile,
     Charset,
     /// A value of `ssl-mode`, or a yes or no.
     TlsMode,
@@ -57,6 +58,8 @@ fn meaning(name: &str) -> Option<Meaning> {
         "password" | "passwd" => Meaning::Password,
         "database" | "db" | "dbname" => Meaning::Database,
         "sslca" | "sslrootcert" | "serversslcert" | "cacert" | "cacerts" => Meaning::CaFile,
+        "sslcert" | "clientcert" => Meaning::CertFile,
+        "sslkey" | "clientkey" | "clientcertkey" => Meaning::KeyFile,
         "charset" | "characterencoding" | "charactersetresults" | "encoding" => Meaning::Charset,
         "sslmode" | "ssl" | "tls" | "secure" | "sslaccept" | "protocol" => Meaning::TlsMode,
         "usessl" => switch(Some(Tls::Required), Some(Tls::Disabled)),
@@ -127,7 +130,9 @@ impl Options {
                 Meaning::User => options.user = Some(value),
                 Meaning::Password => options.password = Some(value),
                 Meaning::Database => options.database = Some(value),
-                Meaning::CaFile => options.ca_file = Some(value.into()),
+                Meaning::CaFile => options.tls_files.ca = Some(value.into()),
+                Meaning::CertFile => options.tls_files.cert = Some(value.into()),
+                Meaning::KeyFile => options.tls_files.key = Some(value.into()),
                 Meaning::Charset if plain(&value).starts_with("utf8") => {}
                 Meaning::Charset => {
                     return Err(unclear(
@@ -202,7 +207,7 @@ mod tests {
         for (query, name) in [
             ("charset=latin1", "`charset`"),
             ("ssl-mode=maybe", "`ssl-mode`"),
-            ("ssl-cert=client.pem", "`ssl-cert`"),
+            ("ssl-crl=revoked.pem", "`ssl-crl`"),
             ("sessionVariables=sql_mode=ANSI", "`sessionVariables`"),
             ("unix_socket=/tmp/mysql.sock", "`unix_socket`"),
             ("useSSL=false&sslMode=REQUIRED", "`useSSL` turns TLS off"),

@@ -1,7 +1,6 @@
 //! The HTTP client under the driver, and what its failures mean.
 
-use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -10,13 +9,15 @@ use clickhouse::{Client, Compression};
 use hyper_util::client::legacy;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
+use rustls::sign::SingleCertAndKey;
+use rustls::{CertificateError, ClientConfig, RootCertStore};
 use tokio::runtime::{Builder, Runtime};
 use url::Url;
 
-use crate::problem::{Lost, Problem, ProblemKind, Rejected, problem};
+use crate::problem::{Lost, Problem, ProblemKind, Rejected};
 use crate::secret::{Password, scrub};
+use crate::tls::any_host::AnyHost;
+use crate::tls::{self, TlsFiles};
 
 pub static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(2).enable_all().build().expect("threads"));
@@ -28,12 +29,20 @@ pub struct ClickhouseEndpoint {
     pub user: String,
     pub password: Password,
     pub database: String,
-    pub ca_file: Option<PathBuf>,
+    pub tls_files: TlsFiles,
+    /// Whether a certificate from our own CA will do, whichever host it names.
+    pub accepts_any_host: bool,
 }
 
 impl ClickhouseEndpoint {
     pub fn address(&self) -> &str {
         self.url.authority()
+    }
+
+    /// ClickHouse takes either a password or a certificate as the login. `default` often has neither.
+    fn logs_in_by_certificate(&self) -> bool {
+        let has_certificate = self.url.scheme() == "https" && self.tls_files.cert.is_some();
+        has_certificate && self.password.expose().is_empty() && self.user != "default"
     }
 }
 
@@ -43,14 +52,8 @@ pub fn client(endpoint: &ClickhouseEndpoint) -> Result<Client> {
     tcp.set_nodelay(true);
     tcp.set_keepalive(Some(Duration::from_secs(30)));
     tcp.set_connect_timeout(Some(Duration::from_secs(5)));
-    #[allow(deprecated, reason = "the MySQL driver shares this provider, and it builds without CMake")]
-    let provider = rustls::crypto::ring::default_provider();
-    let tls = rustls::ClientConfig::builder_with_provider(provider.into())
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots(endpoint.ca_file.as_deref())?)
-        .with_no_client_auth();
     let connector = hyper_rustls::HttpsConnectorBuilder::new()
-        .with_tls_config(tls)
+        .with_tls_config(tls_config(endpoint)?)
         .https_or_http()
         .enable_http1()
         .wrap_connector(tcp);
@@ -58,7 +61,11 @@ pub fn client(endpoint: &ClickhouseEndpoint) -> Result<Client> {
     let http = legacy::Client::builder(TokioExecutor::new())
         .pool_idle_timeout(Duration::from_secs(2))
         .build(connector);
-    Ok(Client::with_http_client(http)
+    let mut client = Client::with_http_client(http);
+    if endpoint.logs_in_by_certificate() {
+        client = client.with_header("X-ClickHouse-SSL-Certificate-Auth", "on");
+    }
+    Ok(client
         .with_url(endpoint.url.as_str())
         .with_user(&endpoint.user)
         .with_password(endpoint.password.expose())
@@ -66,22 +73,24 @@ pub fn client(endpoint: &ClickhouseEndpoint) -> Result<Client> {
         .with_product_info("clickferry", env!("CARGO_PKG_VERSION")))
 }
 
-fn roots(ca_file: Option<&Path>) -> Result<rustls::RootCertStore> {
-    let mut roots = rustls::RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.into() };
-    if let Some(path) = ca_file {
-        let unusable = |why: String| {
-            problem(
-                format!("cannot use {} as a CA: {why}", path.display()),
-                "give a file of PEM certificates",
-            )
-        };
-        let certificates =
-            CertificateDer::pem_file_iter(path).map_err(|error| unusable(error.to_string()))?;
-        if roots.add_parsable_certificates(certificates.flatten()).0 == 0 {
-            return Err(unusable("it holds no certificate".into()));
+fn tls_config(endpoint: &ClickhouseEndpoint) -> Result<ClientConfig> {
+    let own = endpoint.tls_files.ca.as_deref().map(tls::certificates).transpose()?;
+    let builder =
+        ClientConfig::builder_with_provider(tls::provider().into()).with_safe_default_protocol_versions()?;
+    let builder = match own {
+        Some(own) if endpoint.accepts_any_host => {
+            builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyHost::new(own)))
         }
-    }
-    Ok(roots)
+        own => {
+            let mut roots = RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.into() };
+            roots.add_parsable_certificates(own.into_iter().flatten());
+            builder.with_root_certificates(roots)
+        }
+    };
+    Ok(match endpoint.tls_files.client_certificate()? {
+        Some(ours) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(ours))),
+        None => builder.with_no_client_auth(),
+    })
 }
 
 /// Server codes for a connection that broke: ours to ClickHouse, or its own to a shard or to Keeper.
@@ -106,10 +115,8 @@ pub fn classify(error: Error) -> anyhow::Error {
         Error::Network(_) | Error::TimedOut => {
             let error = anyhow!(error);
             let why = error.root_cause().to_string();
-            if error.chain().any(is_untrusted) {
-                return Problem::new(why, "check ClickHouse's certificate")
-                    .of_kind(ProblemKind::Certificate)
-                    .into();
+            if let Some(problem) = tls::failure_in(&*error).and_then(certificate_problem) {
+                return problem.into();
             }
             return Lost(format!("the connection to ClickHouse failed: {why}")).into();
         }
@@ -137,10 +144,19 @@ pub fn classify(error: Error) -> anyhow::Error {
     Rejected { server: "ClickHouse", code, message }.into()
 }
 
-/// The TLS library's error comes wrapped in I/O errors, which do not give it as their source.
-fn is_untrusted(error: &(dyn std::error::Error + 'static)) -> bool {
-    match error.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref()) {
-        Some(inner) => is_untrusted(inner),
-        None => matches!(error.downcast_ref(), Some(rustls::Error::InvalidCertificate(_))),
-    }
+fn certificate_problem(failure: &rustls::Error) -> Option<Problem> {
+    let way_out = match failure {
+        rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext { .. }) => {
+            "; ?ssl-mode=VERIFY_CA in the URL checks your own CA alone"
+        }
+        rustls::Error::InvalidCertificate(_) => "",
+        _ if tls::is_about_our_certificate(failure) => {
+            let cause =
+                format!("it wants a client certificate (--clickhouse-cert) that it trusts: {failure}");
+            return Some(Problem::new(cause, "give one from a CA that the server knows"));
+        }
+        _ => return None,
+    };
+    let problem = Problem::new(format!("{failure}{way_out}"), "check ClickHouse's certificate");
+    Some(problem.of_kind(ProblemKind::Certificate))
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::direct::Direct;
 use super::endpoint::{MysqlEndpoint, is_loopback};
 use super::gateway::Gateway;
-use super::login::{PASSWORD_REFUSED, TLS_FAILED};
+use super::login::{CERTIFICATE_REFUSED, METHOD_UNSAFE, PASSWORD_REFUSED, TLS_FAILED};
 use super::reader::{Link, Reader};
 use super::server::MysqlServer;
 use super::{catalog, identity, inherited, login_refusal, variables};
@@ -51,6 +51,7 @@ pub fn either(
     let why = not_connected(endpoint, &error);
     let server = through_clickhouse(gateway, endpoint, &error, &why)?;
     console::note(&format!("{}; reading MySQL through ClickHouse", why.cause));
+    note_if_unprotected(endpoint, gateway);
     let link = Link::Gateway(Box::new(gateway.only_to(&server)));
     Ok((reader(server, link, &endpoint.database)?, Some(why)))
 }
@@ -59,8 +60,15 @@ pub fn either(
 pub fn same_from_clickhouse(
     endpoint: &MysqlEndpoint,
     gateway: &Gateway,
-    ours: &MysqlServer,
+    reader: &Reader,
 ) -> Result<MysqlServer, Problem> {
+    let ours = &reader.server;
+    if reader.direct().is_some_and(Direct::sends_password) && endpoint.named_collection.is_none() {
+        return Err(Problem::new(
+            "this MySQL account takes the password itself, which ClickHouse would send over a link that is not verified",
+            "use --route stream, or a named_collection with another account",
+        ));
+    }
     let hint = "give MySQL's address as ClickHouse sees it with --mysql-from-clickhouse HOST:PORT, or use --route stream";
     if !endpoint.has_path_from_clickhouse() && endpoint.requires_tls() {
         return Err(Problem::new(
@@ -86,7 +94,19 @@ pub fn same_from_clickhouse(
             hint,
         ));
     }
-    inherited::require_same_meaning(&ours.session, &there.session).map(|()| there)
+    inherited::require_same_meaning(&ours.session, &there.session)?;
+    note_if_unprotected(endpoint, gateway);
+    Ok(there)
+}
+
+/// The settings have vouched for ClickHouse's link, perhaps before they came to ask for TLS.
+fn note_if_unprotected(endpoint: &MysqlEndpoint, gateway: &Gateway) {
+    if endpoint.requires_tls() {
+        console::note(&format!(
+            "clickferry's TLS settings do not cover ClickHouse's own connection to MySQL ({}); --route stream does without it",
+            gateway.path.place()
+        ));
+    }
 }
 
 /// MySQL as ClickHouse finds it, where our own failure to connect leaves that a safe thing to ask.
@@ -105,7 +125,10 @@ fn through_clickhouse(
     // A loopback address means another machine to ClickHouse, and there is nothing to compare with.
     let same_address_works = is_lost(error) && !is_loopback(&endpoint.host) && !endpoint.requires_tls();
     let told = endpoint.has_path_from_clickhouse()
-        && !matches!(server_code(error), Some(TLS_FAILED | UNKNOWN_DATABASE));
+        && !matches!(
+            server_code(error),
+            Some(TLS_FAILED | CERTIFICATE_REFUSED | METHOD_UNSAFE | UNKNOWN_DATABASE)
+        );
     if !same_address_works && !told {
         return Err(why.clone());
     }

@@ -80,6 +80,11 @@ impl Direct {
         Ok(Self { held: Some(held.into()), ..self.clone() })
     }
 
+    /// See [`Login::sends_password`].
+    pub fn sends_password(&self) -> bool {
+        self.pool.login.sends_password()
+    }
+
     pub fn is_snapshot(&self) -> bool {
         self.held.is_some()
     }

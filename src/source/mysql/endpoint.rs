@@ -1,9 +1,9 @@
 //! Where MySQL is, from here and from ClickHouse.
 
 use std::net::{IpAddr, ToSocketAddrs};
-use std::path::PathBuf;
 
 use crate::secret::Password;
+use crate::tls::TlsFiles;
 
 /// How much is asked of TLS, from least to most. All but `OnDemand` are values of MySQL's `ssl-mode`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,7 +30,7 @@ pub struct MysqlEndpoint {
     pub database: String,
     /// What the settings ask for. Without it, the kind of address decides.
     pub asked_tls: Option<Tls>,
-    pub ca_file: Option<PathBuf>,
+    pub tls_files: TlsFiles,
     pub address_from_clickhouse: Option<String>,
     pub named_collection: Option<String>,
     /// The `host:port` for which those two were written, if that is not this endpoint's.
@@ -48,15 +48,16 @@ impl MysqlEndpoint {
     }
 
     pub fn tls(&self) -> Tls {
-        match (self.asked_tls, &self.ca_file) {
-            (Some(Tls::Disabled), _) => Tls::Disabled,
+        let tls = match (self.asked_tls, &self.tls_files.ca) {
+            (Some(Tls::Disabled), _) => return Tls::Disabled,
             (Some(asked), Some(_)) => asked.max(Tls::VerifyCa),
             (None, Some(_)) => Tls::VerifyIdentity,
             // Anybody can get a certificate for some host from a public authority.
             (Some(Tls::VerifyCa), None) => Tls::VerifyIdentity,
             (Some(asked), None) => asked,
             (None, None) => self.tls_for_address(),
-        }
+        };
+        if self.tls_files.cert.is_some() { tls.max(Tls::Required) } else { tls }
     }
 
     /// Whether no row may travel in clear, which rules out a link that we cannot look at.
@@ -97,7 +98,7 @@ mod tests {
             password: Password::default(),
             database: String::new(),
             asked_tls,
-            ca_file: ca_file.map(Into::into),
+            tls_files: TlsFiles { ca: ca_file.map(Into::into), ..TlsFiles::default() },
             address_from_clickhouse: None,
             named_collection: None,
             path_is_for: None,

@@ -2,7 +2,9 @@
 
 use crate::problem::{Problem, Rejected};
 use crate::source::mysql::endpoint::{MysqlEndpoint, Tls};
-use crate::source::mysql::login::{PASSWORD_REFUSED, TLS_FAILED, TLS_REQUIRED, UNKNOWN_METHOD};
+use crate::source::mysql::login::{
+    CERTIFICATE_REFUSED, METHOD_UNSAFE, PASSWORD_REFUSED, TLS_FAILED, TLS_REQUIRED, UNKNOWN_METHOD,
+};
 
 const PASSWORD_EXPIRED: [u32; 2] = [1820, 1862];
 /// By an administrator or after failed logins, in MySQL and in MariaDB.
@@ -87,7 +89,19 @@ pub fn explain_ours(endpoint: &MysqlEndpoint, code: u32, message: &str) -> Probl
         ),
         PASSWORD_REFUSED => Problem::new(
             format!("MySQL at {address} refused the password of user `{user}`"),
-            format!("{check_password}; the account must be for this host, and require no client certificate"),
+            format!(
+                "{check_password}; the account must be for this host, and get any client certificate that it requires (--mysql-cert)"
+            ),
+        ),
+        CERTIFICATE_REFUSED => Problem::new(
+            format!("MySQL at {address} turned down the client certificate: {message}"),
+            "give --mysql-cert a current certificate from the CA in the server's ssl_ca",
+        ),
+        METHOD_UNSAFE => Problem::new(
+            format!(
+                "MySQL at {address} asks for the password of user `{user}` itself ({message}), which is sent only to a verified host"
+            ),
+            "use the host name on its certificate with ?ssl-mode=VERIFY_IDENTITY in the URL, and give any CA of its own with --mysql-ca",
         ),
         TLS_REQUIRED if tls == Tls::Disabled => {
             Problem::new(format!("MySQL at {address} requires TLS, which is turned off"), allow_tls)

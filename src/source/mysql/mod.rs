@@ -104,7 +104,7 @@ impl Mysql {
             None if try_server => {
                 // This gateway has no guard, so that it can tell which server it finds.
                 let gateway = Gateway::new(&self.gateway.clickhouse, &self.endpoint);
-                connect::same_from_clickhouse(&self.endpoint, &gateway, &self.reader.server)
+                connect::same_from_clickhouse(&self.endpoint, &gateway, &self.reader)
             }
             None => Err(Problem::new("the server route was not tried", "leave out --route stream")),
         };

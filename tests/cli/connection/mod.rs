@@ -1,5 +1,6 @@
 //! Reaching MySQL: which server, as whom, how securely, and with which inherited settings.
 
+mod certificates;
 mod hints;
 mod inherited;
 mod logins;

@@ -32,8 +32,11 @@ pub use crate::binary::release_binary;
 pub use crate::cache::{cache_folder, python_with};
 pub use crate::clickhouse::{CLICKHOUSE_VERSIONS, ClickHouse, ClickHouseBuilder};
 pub use crate::iceberg::write_iceberg_table;
-pub use crate::mysql::{MYSQL_VERSIONS, Mysql, MysqlBuilder, READER, READER_PASSWORD, Rows};
+pub use crate::mysql::{
+    MYSQL_VERSIONS, Mysql, MysqlBuilder, READER, READER_PASSWORD, Rows, galera_provider, mariadb_test_plugins,
+};
 pub use crate::pair::{Pair, Sandbox};
+pub use crate::port::Port;
 pub use crate::proxy::Proxy;
 pub use crate::s3::{S3, S3_ACCESS_KEY, S3_SECRET};
 pub use crate::ssh::Bastion;

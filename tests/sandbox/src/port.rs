@@ -6,14 +6,14 @@ use std::ops::Range;
 /// Below the ephemeral range, so that no outgoing connection takes a port during a restart.
 const CANDIDATES: Range<u16> = 10_000..32_000;
 
-pub(crate) struct Port {
-    pub(crate) number: u16,
+pub struct Port {
+    pub number: u16,
     /// The UDP port of the same number is a lock that sandboxes in other processes respect.
     _claim: UdpSocket,
 }
 
 impl Port {
-    pub(crate) fn reserve() -> Self {
+    pub fn reserve() -> Self {
         (0..1000)
             .find_map(|_| {
                 let number = fastrand::u16(CANDIDATES);

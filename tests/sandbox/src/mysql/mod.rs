@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub use client::Rows;
 pub(crate) use client::first_value;
 use install::Installation;
-pub use install::MYSQL_VERSIONS;
+pub use install::{MYSQL_VERSIONS, galera_provider, mariadb_test_plugins};
 
 use crate::port::Port;
 use crate::process::{Process, copy_folder};
