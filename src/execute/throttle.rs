@@ -12,23 +12,44 @@ use crate::source::mysql::replica::Replication;
 use crate::{cancel, console};
 
 pub fn check_replication(replication: Replication, limits: &Limits) -> Result<()> {
-    match replication {
-        Replication::Stopped if !limits.allow_stale => Err(problem(
-            "MySQL is a replica whose replication has stopped, so its rows may be stale",
-            "start replication, or pass --allow-stale to copy the rows as they are",
-        )),
-        Replication::Hidden | Replication::Running { lag: None } if limits.lag.is_some() => Err(problem(
-            "--max-lag needs the replica's lag, which cannot be seen from here",
-            "connect to MySQL directly as a user with REPLICATION CLIENT, or leave out --max-lag",
-        )),
-        Replication::Hidden => {
-            console::note(
-                "the MySQL user's grants do not show whether this is a replica, or its lag (that takes REPLICATION CLIENT, or REPLICA MONITOR on MariaDB)",
-            );
-            Ok(())
+    let refuse_lag = |why: &str, way_out: &str| {
+        Err(problem(
+            format!("--max-lag needs the replica's lag, and {why}"),
+            format!("{way_out}leave out --max-lag"),
+        ))
+    };
+    match (replication, limits.lag) {
+        (Replication::Stopped, _) if !limits.allow_stale => {
+            return Err(problem(
+                "MySQL is a replica whose replication has stopped, or is cut off from its cluster, so its rows may be stale",
+                "start replication, or pass --allow-stale to copy the rows as they are",
+            ));
         }
-        _ => Ok(()),
+        (Replication::Untimed { why }, Some(_)) => return refuse_lag(why, ""),
+        (Replication::Hidden, Some(_)) => {
+            return refuse_lag(
+                "the grants hide it",
+                "connect to MySQL directly as a user with REPLICATION CLIENT, or ",
+            );
+        }
+        (Replication::HiddenGroup, Some(_)) => {
+            return refuse_lag(
+                "the grants hide it",
+                "grant the MySQL user SELECT ON performance_schema.*, or ",
+            );
+        }
+        (Replication::NoReplica, Some(_)) => {
+            console::note("--max-lag has no effect, since MySQL shows no replication")
+        }
+        (Replication::Hidden, None) => console::note(
+            "the MySQL user's grants do not show whether this is a replica, or its lag (that takes REPLICATION CLIENT, or REPLICA MONITOR on MariaDB)",
+        ),
+        (Replication::HiddenGroup, None) => console::note(
+            "the MySQL user's grants do not show whether this member is in its group, or its lag (that takes SELECT on performance_schema)",
+        ),
+        _ => {}
     }
+    Ok(())
 }
 
 pub struct Throttle<'a> {

@@ -66,10 +66,10 @@ fn replication(reader: &Reader, endpoint: &MysqlEndpoint) -> Check {
     match state.and_then(|state| check_replication(state, &Limits::default()).map(|()| state)) {
         Err(error) => Check::failed(NAME, &error),
         Ok(Replication::NoReplica) => Check::ok(NAME, "MySQL is no replica"),
-        Ok(Replication::Running { lag: Some(lag) }) => Check::ok(NAME, format!("a replica, {lag} s behind")),
-        Ok(Replication::Running { lag: None }) => Check::ok(NAME, "a replica that is running"),
-        Ok(_) => {
-            let needed = match reader.direct() {
+        Ok(Replication::Running { lag }) => Check::ok(NAME, format!("a replica, {lag} s behind")),
+        Ok(Replication::Untimed { .. }) => Check::ok(NAME, "a replica that is running"),
+        Ok(hidden) => {
+            let needed = match reader.direct().filter(|_| hidden == Replication::Hidden) {
                 Some(_) if reader.server.is_mariadb() => "REPLICA MONITOR ON *.*",
                 Some(_) => "REPLICATION CLIENT ON *.*",
                 None => "SELECT ON performance_schema.*",

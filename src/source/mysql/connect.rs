@@ -10,7 +10,7 @@ use super::gateway::Gateway;
 use super::login::{CERTIFICATE_REFUSED, METHOD_UNSAFE, PASSWORD_REFUSED, TLS_FAILED};
 use super::reader::{Link, Reader};
 use super::server::MysqlServer;
-use super::{catalog, identity, inherited, login_refusal, variables};
+use super::{catalog, identity, inherited, login_refusal, variables, vitess};
 use crate::console;
 use crate::problem::{Problem, ProblemKind, is_lost, nearest_hint, server_code};
 use crate::target::connection::ACCESS_DENIED;
@@ -63,6 +63,9 @@ pub fn same_from_clickhouse(
     reader: &Reader,
 ) -> Result<MysqlServer, Problem> {
     let ours = &reader.server;
+    if ours.is_vitess {
+        return Err(vitess::no_server_route());
+    }
     if reader.direct().is_some_and(Direct::sends_password) && endpoint.named_collection.is_none() {
         return Err(Problem::new(
             "this MySQL account takes the password itself, which ClickHouse would send over a link that is not verified",

@@ -18,7 +18,7 @@ use super::endpoint::MysqlEndpoint;
 use super::held::Held;
 use super::login::Login;
 use super::stage::{SharedStage, Stage};
-use super::{identity, inherited, login_refusal};
+use super::{identity, inherited, login_refusal, vitess};
 use crate::problem::{Lost, Rejected, is_lost};
 use crate::row::{Row, single};
 use crate::secret::scrub;
@@ -42,6 +42,7 @@ struct Pool {
     /// The identity of the server that the first connection reached. All others must reach it too.
     server: OnceLock<String>,
     noted_others: Once,
+    is_vitess: OnceLock<bool>,
     /// Whether a proxy numbers connections in its own way. A `KILL` could then hit another client:
     /// some proxies read its number as their own, and others pass it on.
     is_renumbered: AtomicBool,
@@ -59,6 +60,7 @@ impl Direct {
             address: endpoint.address(),
             server: OnceLock::new(),
             noted_others: Once::new(),
+            is_vitess: OnceLock::new(),
             is_renumbered: AtomicBool::new(false),
             idle: Mutex::default(),
             busy: AtomicU32::new(0),
@@ -69,6 +71,9 @@ impl Direct {
 
     /// Opens a snapshot, in which all work of the result is done. It ends with the last clone.
     pub fn snapshot(&self) -> Result<Self> {
+        if self.is_vitess() {
+            return Err(vitess::no_snapshots().into());
+        }
         let conn = retry::when_lost(|| {
             let begin = |mut conn, outlet: &Outlet<Conn>| {
                 results(&mut conn, Held::BEGIN).and_then(|_| outlet.send(conn))
@@ -83,6 +88,11 @@ impl Direct {
     /// See [`Login::sends_password`].
     pub fn sends_password(&self) -> bool {
         self.pool.login.sends_password()
+    }
+
+    /// Known from the first connection on.
+    pub fn is_vitess(&self) -> bool {
+        self.pool.is_vitess.get() == Some(&true)
     }
 
     pub fn is_snapshot(&self) -> bool {
@@ -144,10 +154,16 @@ impl Direct {
 
     /// A new connection. It has inherited no setting that changes a result, and leads to the same server as every other one of this run.
     fn connect(&self) -> Result<Conn> {
-        let Pool { login, address, server, noted_others, is_renumbered, .. } = &*self.pool;
-        let set_up = format!("{};\nSELECT {}, CONNECTION_ID()", inherited::reset_sql(), identity::SQL);
+        let Pool { login, address, server, noted_others, is_vitess, is_renumbered, .. } = &*self.pool;
         for _ in 0..identity::TRIES {
             let mut conn = login.open()?;
+            if is_vitess.get().is_none() {
+                // The LIMIT overrides any `sql_select_limit`, which is not yet reset.
+                let version = single(results(&mut conn, "SELECT @@version LIMIT 1")?.concat())?.text(0);
+                is_vitess.get_or_init(|| vitess::is_version(&version));
+            }
+            let reset = if self.is_vitess() { vitess::SET_UP.into() } else { inherited::reset_sql() };
+            let set_up = format!("{reset};\nSELECT {}, CONNECTION_ID()", identity::SQL);
             let session = single(results(&mut conn, &set_up)?.concat())?;
             is_renumbered.fetch_or(session.optional(1) != Some(conn.connection_id()), Ordering::Relaxed);
             let reached = session.text(0);

@@ -3,6 +3,7 @@
 pub mod binlog;
 pub mod catalog;
 pub mod changed;
+mod cluster;
 pub mod connect;
 pub mod direct;
 pub mod endpoint;
@@ -25,6 +26,7 @@ pub mod spellings;
 mod stage;
 pub mod stamp;
 pub mod variables;
+mod vitess;
 pub mod witness;
 
 use std::sync::Arc;

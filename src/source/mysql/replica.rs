@@ -5,43 +5,56 @@ use mysql::prelude::Queryable;
 
 use super::direct::classify;
 use super::reader::{Link, Reader, Scan};
-use super::variables;
+use super::{cluster, variables};
 use crate::problem::server_code;
 use crate::retry;
+use crate::row::Row;
 use crate::schema::mysql::select::Condition;
 
 const SYNTAX_ERROR: u32 = 1064;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// From best to worst, so that the greatest of a server's channels speaks for it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Replication {
     NoReplica,
-    /// The lag in seconds is not known through ClickHouse.
+    /// So many seconds behind.
     Running {
-        lag: Option<u64>,
+        lag: u64,
     },
-    Stopped,
+    /// It is running, and this is why its lag is not known.
+    Untimed {
+        why: &'static str,
+    },
     /// The grants do not let us see.
     Hidden,
+    /// The same for a member of Group Replication, which takes another grant.
+    HiddenGroup,
+    Stopped,
 }
 
 impl Replication {
     pub fn lag(self) -> Option<u64> {
         match self {
-            Self::Running { lag } => lag,
+            Self::Running { lag } => Some(lag),
             _ => None,
         }
     }
 }
 
 pub fn replication(reader: &Reader) -> Result<Replication> {
-    let seen = match &reader.link {
+    let channels = match &reader.link {
         Link::Direct(direct) => retry::when_lost(|| direct.run(shown_status)),
         Link::Gateway(_) => service_states(reader),
     };
-    match seen {
-        Err(error) if server_code(&error).is_some() => Ok(Replication::Hidden),
-        other => other,
-    }
+    Ok(match (or_if_rejected(channels, Replication::Hidden)?, cluster::membership(reader)?) {
+        // A cluster that is fed by a channel is mostly behind by that channel's lag.
+        (channels @ Replication::Running { .. }, Replication::Untimed { .. }) => channels,
+        (channels, membership) => channels.max(membership),
+    })
+}
+
+pub(super) fn or_if_rejected(seen: Result<Replication>, instead: Replication) -> Result<Replication> {
+    seen.or_else(|error| if server_code(&error).is_some() { Ok(instead) } else { Err(error) })
 }
 
 /// One row per channel. The statement and its columns were renamed in MySQL 8.0.22.
@@ -52,35 +65,39 @@ fn shown_status(conn: &mut mysql::Conn) -> Result<Replication> {
         }
         other => other?,
     };
-    let field = |row: &mysql::Row, names: [&str; 2]| {
-        names.iter().find_map(|&name| row.get::<Option<String>, _>(name)?)
-    };
-    let runs = |row: &mysql::Row| {
-        [["Replica_IO_Running", "Slave_IO_Running"], ["Replica_SQL_Running", "Slave_SQL_Running"]]
+    let state = |row: &mysql::Row| {
+        let field = |names: &[&str]| names.iter().find_map(|&name| row.get::<Option<String>, _>(name)?);
+        let runs = [["Replica_IO_Running", "Slave_IO_Running"], ["Replica_SQL_Running", "Slave_SQL_Running"]]
             .iter()
-            .all(|&names| field(row, names).as_deref() == Some("Yes"))
+            .all(|names| field(names).as_deref() == Some("Yes"));
+        let lag = field(&["Seconds_Behind_Source", "Seconds_Behind_Master"]).and_then(|lag| lag.parse().ok());
+        let running = lag.map_or(Replication::Untimed { why: "MySQL does not show it" }, |lag| {
+            Replication::Running { lag }
+        });
+        channel(&field(&["Channel_Name"]).unwrap_or_default(), runs.then_some(running))
     };
-    let lag = |row| field(row, ["Seconds_Behind_Source", "Seconds_Behind_Master"])?.parse().ok();
-    Ok(summary(channels.iter().map(runs).collect(), channels.iter().filter_map(lag).max()))
+    Ok(channels.iter().map(state).max().unwrap_or(Replication::NoReplica))
 }
 
 fn service_states(reader: &Reader) -> Result<Replication> {
     let scan = |table| Scan {
         database: "performance_schema",
         table,
-        columns: vec!["SERVICE_STATE"],
+        columns: vec!["CHANNEL_NAME", "SERVICE_STATE"],
         condition: Condition::everything(),
     };
     let states =
         reader.scan_all(&[scan("replication_connection_status"), scan("replication_applier_status")])?;
-    Ok(summary(states.concat().iter().map(|row| row.get(0) == Some("ON")).collect(), None))
+    let running = Replication::Untimed { why: "it can be seen only on a direct connection to MySQL" };
+    let state = |row: &Row| channel(&row.text(0), (row.get(1) == Some("ON")).then_some(running));
+    Ok(states.concat().iter().map(state).max().unwrap_or(Replication::NoReplica))
 }
 
-fn summary(running: Vec<bool>, lag: Option<u64>) -> Replication {
-    match (running.is_empty(), running.contains(&false)) {
-        (true, _) => Replication::NoReplica,
-        (_, true) => Replication::Stopped,
-        _ => Replication::Running { lag },
+/// A group's own channels say little: that for recovery is off in a healthy member.
+fn channel(name: &str, if_running: Option<Replication>) -> Replication {
+    match name {
+        "group_replication_applier" | "group_replication_recovery" => Replication::NoReplica,
+        _ => if_running.unwrap_or(Replication::Stopped),
     }
 }
 

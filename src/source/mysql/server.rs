@@ -14,15 +14,20 @@ pub struct MysqlServer {
     pub time_zone: String,
     /// Whether names of databases and tables match in any letter case (`lower_case_table_names`).
     pub ignores_case: bool,
+    pub is_vitess: bool,
     /// The session's variables on the link that was asked.
     pub session: Variables,
-    /// The harmful settings that stay in force on that link. Our own connections have none.
+    /// The harmful settings that stay in force on that link. Our own connections have none, except to Vitess.
     pub limits: Vec<Limit>,
 }
 
 impl MysqlServer {
     pub fn is_mariadb(&self) -> bool {
         self.version.contains("MariaDB")
+    }
+
+    pub fn is_galera(&self) -> bool {
+        self.session.get("wsrep_on") == "ON" && !["", "none"].contains(&self.session.get("wsrep_provider"))
     }
 
     /// MySQL 8 brought `SET_VAR` hints and the axis order of geometries.

@@ -39,7 +39,10 @@ pub fn tells_of_changes(server: &MysqlServer, table: &SourceTable) -> bool {
     let is_own_innodb = server.version.split('-').next()
         == server.session.get("innodb_version").split('-').next()
         && server.session.get("innodb_read_only") == "OFF";
-    table.engine == "MyISAM" || (table.engine == "InnoDB" && is_own_innodb && !server.is_mariadb())
+    let tells =
+        table.engine == "MyISAM" || (table.engine == "InnoDB" && is_own_innodb && !server.is_mariadb());
+    // Vitess shows the times of one shard.
+    tells && !server.is_vitess
 }
 
 impl Stamp {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::direct::results;
 use super::reader::{Link, Reader, Scan};
 use super::server::MysqlServer;
-use super::{identity, inherited};
+use super::{cluster, identity, inherited};
 use crate::problem::is_lost;
 use crate::schema::mysql::select::Condition;
 
@@ -27,9 +27,15 @@ impl Variables {
 pub fn server(link: &Link) -> Result<MysqlServer> {
     let general =
         ["version", "system_time_zone", "lower_case_table_names", "innodb_version", "innodb_read_only"];
-    let names = [&general[..], &identity::VARIABLES, &inherited::VARIABLES, &inherited::MEANING].concat();
+    let names =
+        [&general[..], &identity::VARIABLES, &inherited::VARIABLES, &inherited::MEANING, &cluster::VARIABLES]
+            .concat();
     let session = Variables(read(link, "session_variables", "SESSION VARIABLES", &names)?);
-    inherited::require_whole_results(&session)?;
+    // Vitess shows a `sql_select_limit` of its own, which is 0 where there is none.
+    let is_vitess = matches!(link, Link::Direct(direct) if direct.is_vitess());
+    if !(is_vitess && session.get("sql_select_limit") == "0") {
+        inherited::require_whole_results(&session)?;
+    }
     let get = |name: &str| session.get(name);
     let mut server = MysqlServer {
         version: session.0.get("version").context("MySQL did not tell its version")?.clone(),
@@ -41,7 +47,8 @@ pub fn server(link: &Link) -> Result<MysqlServer> {
         }
         .into(),
         ignores_case: !["", "0"].contains(&get("lower_case_table_names")),
-        limits: Vec::new(),
+        limits: if is_vitess { inherited::limits(&session, false) } else { Vec::new() },
+        is_vitess,
         session,
     };
     if let Link::Gateway(gateway) = link {

@@ -1,12 +1,14 @@
 //! Reaching MySQL: which server, as whom, how securely, and with which inherited settings.
 
 mod certificates;
+mod clusters;
 mod hints;
 mod inherited;
 mod logins;
 mod one_server;
 mod private_network;
 mod proxies;
+mod retention;
 mod urls;
 
 use std::io;

@@ -8,7 +8,7 @@ use std::thread;
 use clickferry_sandbox::READER_PASSWORD;
 use mysql::prelude::Queryable;
 
-use crate::safety::orders::{COPY_TENANT, Orders, TENANT, signal};
+use crate::safety::orders::{COPY_TENANT, LOAD, Orders, TENANT, signal};
 use crate::support::{Cli, MYSQL_URL, wait_until};
 
 /// Forwards to a real server, and lets the test edit the payload of each packet on its way.
@@ -155,4 +155,31 @@ fn an_interrupted_run_kills_no_other_client_behind_a_proxy() {
             wait_until("MySQL ends the read", || held_reads(&orders, 0) == "0");
         }
     }
+}
+
+/// Only as far as MySQL can stand in: it gives Vitess's version, and takes its setting.
+#[test]
+fn vitess_is_read_as_an_olap_workload_and_never_taken_for_one_moment() {
+    const OLAP: &str = "SET workload = 'olap'";
+    let orders = Orders::new();
+    let vitess = Forwarder::start(
+        &orders,
+        |_| {},
+        |request| {
+            if let Ok(text) = std::str::from_utf8(request) {
+                *request =
+                    text.replace("SELECT @@version", "SELECT '8.0.40-Vitess'").replace(OLAP, "DO 0").into();
+            }
+        },
+    );
+    let cli = Cli::new(&orders).env(MYSQL_URL, orders.mysql_url_at(vitess.port));
+    let flag = cli.run(COPY_TENANT).says("Vitess").hinted_flag();
+    cli.run(&format!("{COPY_TENANT} {flag} --route server")).refused().says("workload = olap");
+    orders.refreshes(TENANT, || {
+        cli.run(&format!("{COPY_TENANT} {flag}")).ok().says("stream route");
+    });
+    let readers = Vec::from_iter(
+        vitess.sent().into_iter().filter_map(|sent| Some(sent.split_once(LOAD)?.0.to_owned())),
+    );
+    assert!(!readers.is_empty() && readers.iter().all(|before| before.contains(OLAP)), "{readers:?}");
 }

@@ -111,6 +111,7 @@ impl Binlog {
         let variables = retry::when_lost(|| variables::global_variables(&reader.link, &names))?;
         let get = |name: &str| variables.get(name).map_or("", String::as_str);
         let is_replica = match replication {
+            _ if reader.server.is_galera() => true,
             Replication::NoReplica => false,
             // MariaDB hides its replication from most users, but not the trace of it.
             Replication::Hidden if reader.server.is_mariadb() => {

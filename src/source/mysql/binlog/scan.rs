@@ -31,6 +31,16 @@ const TOO_LARGE: &str = "a binlog file is larger than 4 GiB";
 /// A file's place in the list, and an offset in that file.
 type Place = (usize, u64);
 
+/// How to keep the binlog for longer. Amazon RDS is known by the name that it gives its files.
+fn retention_fix(file: &str) -> &'static str {
+    match file.starts_with("mysql-bin-changelog.") {
+        true => {
+            "RDS purges it at once by default: CALL mysql.rds_set_configuration('binlog retention hours', 24)"
+        }
+        false => "binlog_expire_logs_seconds says how long it is kept",
+    }
+}
+
 impl Binlog {
     /// What each watch sees from its position on, up to `until`.
     pub fn scan(&self, watches: Vec<Watch>, until: &Position) -> Result<Vec<Seen>> {
@@ -151,7 +161,8 @@ impl Pass {
             let (from, mut seen) = (&watch.from, watch.start());
             let file = files.iter().position(|(name, size)| *name == from.file && *size >= from.offset);
             if file.is_none() {
-                seen.give_up(format!("the saved position {from} was purged from the binlog"));
+                let fix = retention_fix(&from.file);
+                seen.give_up(format!("the saved position {from} was purged from the binlog ({fix})"));
             }
             ((file.unwrap_or(0), from.offset), watch, seen)
         };
