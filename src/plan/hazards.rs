@@ -12,9 +12,11 @@ use super::scope::Scope;
 use super::table::TablePlan;
 use crate::console::{number, rows};
 use crate::problem::Problem;
-use crate::schema::clickhouse::table::{Filling, TargetColumn};
+use crate::publish::{Way, removal};
+use crate::schema::clickhouse::table::{ClickhouseServer, Filling, TargetColumn};
 use crate::schema::clickhouse::{quote, syntax};
 use crate::schema::mysql::table::{SourceColumn, System};
+use crate::target::state::TargetState;
 
 /// Functions whose value differs from one insert to the next.
 const VOLATILE: [&str; 10] =
@@ -329,9 +331,20 @@ pub fn views(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), P
     )
 }
 
-/// Staging needs room beside the old rows. Without rows in the target to go by, it is taken to
-/// need a quarter of MySQL's bytes.
-pub fn disk(copy: &CopyPlan, free_bytes: Option<u64>) -> Result<(), Problem> {
+/// The other tenants' rows that a swap would write anew, as far as that can be told before the load.
+pub fn rewritten_rows(copy: &CopyPlan, server: &ClickhouseServer) -> u64 {
+    let (target, old_rows) = (&copy.table.target, copy.shares.iter().map(|share| share.facts.old_rows).sum());
+    let stored_rows = target.total_rows.unwrap_or(0);
+    let rewrites = match removal::can_mask(target, server) {
+        true => TargetState { stored_rows, old_rows, ..TargetState::default() }.masks_would_pile_up(),
+        false => old_rows > 0 && target.engine.partition_by.is_none(),
+    };
+    if copy.way == Way::Swap && rewrites { stored_rows.saturating_sub(old_rows) } else { 0 }
+}
+
+/// Staging and rewritten rows need room beside the old rows. Without rows in the target to go by,
+/// they are taken to need a quarter of MySQL's bytes.
+pub fn disk(copy: &CopyPlan, rewritten_rows: u64, free_bytes: Option<u64>) -> Result<(), Problem> {
     let (plan, allowed) = (&copy.table, &copy.job.allowed);
     const SMALLEST: u64 = 1 << 20;
     let per_row = plan
@@ -341,13 +354,15 @@ pub fn disk(copy: &CopyPlan, free_bytes: Option<u64>) -> Result<(), Problem> {
         .filter(|table| table.total_rows > Some(10_000))
         .and_then(|table| table.total_bytes.checked_div(table.total_rows?));
     let needed = per_row
-        .map_or(copy.reading.estimated_bytes / 4, |bytes| bytes.saturating_mul(copy.estimated_rows()))
+        .map_or(copy.reading.estimated_bytes / 4, |bytes| {
+            bytes.saturating_mul(copy.estimated_rows() + rewritten_rows)
+        })
         .max(SMALLEST);
     let free = free_bytes.unwrap_or(u64::MAX);
     refuse_if(
         free < needed && !allowed.low_disk,
         format!(
-            "staging for {} needs about {} of disk, and ClickHouse has {} free",
+            "a copy into {} needs about {} of disk, and ClickHouse has {} free for that table",
             plan.target.name,
             HumanBytes(needed),
             HumanBytes(free)

@@ -117,13 +117,18 @@ fn engine(target: &TargetTable, merges: bool) -> Engine {
         "enable_replacing",
         "part_minmax_index_columns",
     ];
+    // The catalog masks the arguments of an inline disk. Only a table that takes over the target's
+    // engine gets that disk too, so for any other engine the working tables go to the default disk.
+    let is_masked = |setting: &String| setting.contains("'[HIDDEN]'");
+    let inherits = keyed.name == "MergeTree" && keyed.settings.iter().any(is_masked);
     let is_kept = |setting: &String| {
         let name = setting.split(' ').next().unwrap_or_default();
-        !ours.iter().any(|own| own.starts_with(name))
+        !is_masked(setting)
+            && !ours.iter().any(|own| own.starts_with(name))
             && !foreign.iter().any(|prefix| name.starts_with(prefix))
     };
     Engine {
-        name: "MergeTree".into(),
+        name: if inherits { "" } else { "MergeTree" }.into(),
         arguments: Vec::new(),
         order_by: keyed.order_by.clone().or_else(|| keyed.primary_key.clone()).or(Some("tuple()".into())),
         ttl,

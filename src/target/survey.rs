@@ -5,6 +5,7 @@ use std::thread;
 use anyhow::Result;
 
 use super::catalog::{Catalog, IN_LOCAL_DATABASE};
+use super::connection::Connection;
 use super::history::History;
 use super::ledger::{self, Ledger};
 use super::{Target, mutations};
@@ -12,15 +13,16 @@ use crate::parallel::{self, finish};
 use crate::problem::server_code;
 use crate::row::Row;
 use crate::schema::clickhouse::quote;
-use crate::schema::clickhouse::table::TableName;
+use crate::schema::clickhouse::table::{TableName, TargetTable};
 
 pub struct Survey {
     pub catalog: Catalog,
     pub history: History,
     /// For targets that the ledger does not know: what the ledgers of other work databases say.
     pub elsewhere: History,
-    /// `None` where the grants do not let us see.
-    pub free_bytes: Option<u64>,
+    /// Each target that exists, with the free bytes of the emptiest of its disks. An empty name
+    /// stands for a new table. There are none where the grants do not let us see.
+    room: Vec<Row>,
     /// Database and table of each row policy. An empty table stands for the whole database.
     policies: Option<Vec<Row>>,
     /// Tables of our database with unfinished mutations that are not ours.
@@ -34,8 +36,7 @@ impl Survey {
         let clickhouse = &run.clickhouse;
         let mut survey = thread::scope(|scope| -> Result<Self> {
             let history = scope.spawn(|| run.ledger.latest(targets));
-            let disks =
-                scope.spawn(|| clickhouse.rows_if_allowed("SELECT max(unreserved_space) FROM system.disks"));
+            let room = scope.spawn(|| room(clickhouse, targets));
             let policies =
                 scope.spawn(|| clickhouse.rows_if_allowed("SELECT database, table FROM system.row_policies"));
             let mutating = scope.spawn(|| {
@@ -50,7 +51,7 @@ impl Survey {
                 catalog: run.catalog(targets)?,
                 history: finish(history)?,
                 elsewhere: History::default(),
-                free_bytes: finish(disks)?.and_then(|rows| rows.first()?.optional(0)),
+                room: finish(room)?,
                 policies: finish(policies)?,
                 mutating: finish(mutating)?.unwrap_or_default().iter().map(|row| row.text(0)).collect(),
                 partly_hidden: Vec::new(),
@@ -72,6 +73,15 @@ impl Survey {
         Ok(survey)
     }
 
+    /// On the disks that this table can use. `None` where that is not known.
+    pub fn free_bytes(&self, table: &TargetTable, is_new: bool) -> Option<u64> {
+        let of = |name: &str| self.room.iter().find(|row| row.text(0) == name)?.optional(1);
+        match is_new {
+            true => of("").filter(|_| !table.engine.names_its_storage()),
+            false => of(&table.name.table).or_else(|| of("")),
+        }
+    }
+
     pub fn sees_policies(&self) -> bool {
         self.policies.is_some()
     }
@@ -80,6 +90,28 @@ impl Survey {
     pub fn has_row_policy(&self, table: &TableName) -> bool {
         self.policies.iter().flatten().any(|row| row.text(0) == table.database && row.text(1) == table.table)
     }
+}
+
+/// A table's paths tell its disks without a grant. Only a new table needs the server's policy.
+fn room(clickhouse: &Connection, targets: &[TableName]) -> Result<Vec<Row>> {
+    let of_tables = format!(
+        "SELECT t.name, max(d.unreserved_space) FROM system.disks AS d, \
+         (SELECT name, data_paths FROM system.tables WHERE database = currentDatabase() AND name IN ({})) AS t \
+         WHERE arrayExists(p -> startsWith(p, d.path || 'store/') OR startsWith(p, d.path || 'data/'), t.data_paths) \
+         GROUP BY t.name",
+        quote::list(targets.iter().map(|target| &target.table))
+    );
+    let of_new = |disks: &str| {
+        clickhouse
+            .rows_if_allowed(&format!("SELECT '', maxOrNull(unreserved_space) FROM system.disks{disks}"))
+    };
+    let in_default_policy = " WHERE name IN (SELECT arrayJoin(disks) FROM system.storage_policies WHERE policy_name = \
+        (SELECT value FROM system.merge_tree_settings WHERE name = 'storage_policy'))";
+    let (of_tables, of_new) = parallel::both(
+        || clickhouse.rows_if_allowed(&of_tables),
+        || of_new(in_default_policy)?.map_or_else(|| of_new(""), |rows| Ok(Some(rows))),
+    );
+    Ok([of_tables?, of_new?].into_iter().flatten().flatten().collect())
 }
 
 /// A run that has lost its config has lost its `work_database` too.

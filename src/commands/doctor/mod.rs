@@ -171,13 +171,14 @@ fn work_database_exists(clickhouse: &Connection, database: &str) -> Option<Check
     })
 }
 
-/// Whether a given copy fits is part of its plan. A missing grant is reported with the grants.
+/// The fullest disk. Whether a given copy fits is part of its plan. A missing grant is reported with the grants.
 fn disk(clickhouse: &Connection) -> Option<Check> {
-    let sql = "SELECT unreserved_space, total_space FROM system.disks ORDER BY unreserved_space DESC LIMIT 1";
+    let sql = "SELECT unreserved_space, total_space, name FROM system.disks WHERE NOT is_read_only \
+               ORDER BY unreserved_space / greatest(total_space, 1) LIMIT 1";
     let row = clickhouse.row(sql).ok()?;
     let (free, total): (u64, u64) = (row.optional(0)?, row.optional(1)?);
-    let detail = format!("{} free of {}", HumanBytes(free), HumanBytes(total));
-    Some(match free < total / 20 {
+    let detail = format!("{} free of {} on `{}`", HumanBytes(free), HumanBytes(total), row.text(2));
+    Some(match free <= total / 20 {
         true => Check::new("disk", Level::Warning, detail)
             .fix("free some: staging needs room beside the old rows"),
         false => Check::ok("disk", detail),

@@ -295,7 +295,11 @@ impl Planner<'_> {
             Purpose::Copy => method::for_copying(source, self.witness, plan)?,
             Purpose::Sync => CopyPlan { reading: method::reading(source, &plan, Split::Never)?, ..plan },
         };
-        hazards::disk(&plan, survey.free_bytes)?;
+        let rewritten = match self.purpose {
+            Purpose::Copy => hazards::rewritten_rows(&plan, &target.clickhouse.server),
+            Purpose::Sync => 0,
+        };
+        hazards::disk(&plan, rewritten, survey.free_bytes(&table.target, table.creates))?;
         Ok(Some(plan))
     }
 

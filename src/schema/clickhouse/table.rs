@@ -141,8 +141,9 @@ impl Engine {
         }
     }
 
+    /// Without a name, it is for `CREATE TABLE ... AS`, which then keeps the other table's engine and settings.
     pub fn sql(&self) -> String {
-        let mut sql = format!("ENGINE = {}", self.name);
+        let mut sql = if self.name.is_empty() { String::new() } else { format!("ENGINE = {}", self.name) };
         if !self.arguments.is_empty() {
             sql += &format!("({})", self.arguments.join(", "));
         }
@@ -159,6 +160,13 @@ impl Engine {
             }
         }
         wrapped([&sql].into_iter().chain(self.settings.iter().skip(1)), "  ")
+    }
+
+    /// Whether it chooses its disks, and does not leave that to the server.
+    pub fn names_its_storage(&self) -> bool {
+        self.settings
+            .iter()
+            .any(|setting| setting.starts_with("disk") || setting.starts_with("storage_policy"))
     }
 
     pub fn is_merge_tree(&self) -> bool {

@@ -2,6 +2,7 @@
 
 mod certificates;
 mod clusters;
+mod disks;
 mod hints;
 mod inherited;
 mod logins;
