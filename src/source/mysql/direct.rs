@@ -3,21 +3,21 @@
 //! The driver blocks and cannot be interrupted, so each piece of work runs on its own thread
 //! while the caller watches for a signal or a dead link.
 
-use std::net::Shutdown;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use mysql::prelude::Queryable;
 use mysql::{Conn, DriverError, Error, Value};
 
 use super::endpoint::MysqlEndpoint;
 use super::held::Held;
 use super::login::Login;
-use super::stage::{SharedStage, Stage};
+pub use super::task::Polled;
+use super::task::{Outlet, SharedStage, Stage, Task};
 use super::{identity, inherited, login_refusal, vitess};
 use crate::problem::{Lost, Rejected, is_lost};
 use crate::row::{Row, single};
@@ -25,7 +25,7 @@ use crate::secret::scrub;
 use crate::{cancel, console, retry};
 
 /// How long a server may take over a question that costs it nothing.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 /// Shutdown in progress, too many connections, and the ways in which a connection is closed.
 const BROKEN_CONNECTION: [u16; 9] = [1053, 1040, 1203, 1226, 1152, 1158, 1160, 1927, 4031];
 
@@ -104,7 +104,7 @@ impl Direct {
         self.pool.losses.load(Ordering::Relaxed)
     }
 
-    fn note_loss(&self) {
+    pub(super) fn note_loss(&self) {
         self.pool.losses.fetch_add(1, Ordering::Relaxed);
         self.pool.idle.lock().unwrap().clear();
     }
@@ -200,12 +200,10 @@ impl Direct {
         &self,
         work: impl FnOnce(&mut Option<Conn>, &Outlet<T>) -> Result<()> + Send + 'static,
     ) -> Task<T> {
-        let (sender, receiver) = sync_channel(1);
-        let stage = SharedStage::default();
-        let (direct, watched) = (self.clone(), stage.clone());
+        let direct = self.clone();
         self.held.iter().for_each(|held| held.take_turn());
+        let (task, outlet, stage) = Task::new(self);
         thread::spawn(move || {
-            let outlet = Outlet(sender);
             let run = |slot: &mut Option<Conn>| {
                 let running = slot.as_ref().map_or(Ok(Stage::Connecting), Stage::running_on)?;
                 if stage.advance(running) { work(slot, &outlet) } else { Ok(()) }
@@ -215,14 +213,19 @@ impl Direct {
                 if result.as_ref().is_err_and(is_lost) {
                     direct.note_loss();
                 }
-                outlet.0.send(result.map(|()| None)).ok();
+                outlet.finish(result);
             };
             match &direct.held {
                 Some(held) => held.lend(run, report),
                 None => report(direct.on_spare(&stage, run)),
             }
         });
-        Task { direct: self.clone(), receiver, stage: watched, heard: Instant::now(), misses: 0 }
+        task
+    }
+
+    /// Lets the next work have the snapshot, if this is one.
+    pub(super) fn end_turn(&self, has_ended: bool) {
+        self.held.iter().for_each(|held| held.end_turn(has_ended));
     }
 
     /// Runs `work` once on a connection, and waits for what it returns.
@@ -253,14 +256,14 @@ impl Direct {
     }
 
     /// Ends a `CONNECTION` or its `QUERY`, unless the id may mean another client's. Best effort.
-    fn kill(&self, what: &str, id: impl std::fmt::Display) {
+    pub(super) fn kill(&self, what: &str, id: impl std::fmt::Display) {
         if !self.pool.is_renumbered.load(Ordering::Relaxed) {
             self.aside(format!("KILL {what} {id}"));
         }
     }
 
     /// Whether the server is working on a connection's statement, and is not stuck sending to us.
-    fn is_working_for(&self, id: u32) -> bool {
+    pub(super) fn is_working_for(&self, id: u32) -> bool {
         // A proxy may move a session between its own connections, so work on any of them counts.
         let whose = match self.pool.is_renumbered.load(Ordering::Relaxed) {
             true => "ID <> CONNECTION_ID()".into(),
@@ -283,113 +286,6 @@ impl Direct {
         let direct = self.clone();
         thread::spawn(move || sender.send(direct.connect().and_then(|mut conn| results(&mut conn, &sql))));
         receiver.recv_timeout(PATIENCE / 2).ok()
-    }
-}
-
-pub struct Outlet<T>(SyncSender<Result<Option<T>>>);
-
-impl<T> Outlet<T> {
-    /// Blocks while the caller is behind, and fails once the caller has gone.
-    pub fn send(&self, item: T) -> Result<()> {
-        self.0.send(Ok(Some(item))).map_err(|_| anyhow!("nobody waits for these rows"))
-    }
-}
-
-/// Work in progress on one connection. Dropping it kills the statement on the server.
-pub struct Task<T> {
-    direct: Direct,
-    receiver: Receiver<Result<Option<T>>>,
-    stage: SharedStage,
-    heard: Instant,
-    misses: u8,
-}
-
-pub enum Polled<T> {
-    Item(T),
-    Waiting,
-    Finished,
-}
-
-impl<T> Task<T> {
-    /// Waits for the one item of the work, and for its end.
-    fn only(mut self) -> Result<T> {
-        let value = self.next()?.context("MySQL sent no answer")?;
-        self.next()?;
-        Ok(value)
-    }
-
-    pub fn next(&mut self) -> Result<Option<T>> {
-        loop {
-            match self.poll()? {
-                Polled::Item(item) => return Ok(Some(item)),
-                Polled::Finished => return Ok(None),
-                Polled::Waiting => {}
-            }
-        }
-    }
-
-    /// Waits a moment for the next item.
-    pub fn poll(&mut self) -> Result<Polled<T>> {
-        cancel::check()?;
-        match self.receiver.recv_timeout(cancel::TICK) {
-            Ok(message) => {
-                (self.heard, self.misses) = (Instant::now(), 0);
-                Ok(message?.map_or(Polled::Finished, Polled::Item))
-            }
-            Err(RecvTimeoutError::Disconnected) => Err(anyhow!("the MySQL driver stopped unexpectedly")),
-            Err(RecvTimeoutError::Timeout) => self.check_link().map(|()| Polled::Waiting),
-        }
-    }
-
-    /// A statement may be silent for an hour, so silence alone is no fault. It is one when the
-    /// server, asked twice, is not working on the statement or is stuck sending to us.
-    fn check_link(&mut self) -> Result<()> {
-        if self.heard.elapsed() < PATIENCE {
-            return Ok(());
-        }
-        let id = match *self.stage.lock() {
-            Stage::Connecting => return Err(Lost(format!("no answer within {PATIENCE:?}")).into()),
-            Stage::Running { id, .. } => Some(id),
-            _ => None,
-        };
-        let working = id.is_none_or(|id| self.direct.is_working_for(id));
-        (self.heard, self.misses) = (Instant::now(), if working { 0 } else { self.misses + 1 });
-        if self.misses == 2 {
-            self.direct.note_loss();
-            return Err(Lost("the connection to MySQL fell silent".into()).into());
-        }
-        Ok(())
-    }
-}
-
-impl<T> Task<T> {
-    /// Ends the statement, if it has begun, and spares its connection. False if the work does not end soon.
-    fn break_off(&self, stage: &Stage) -> bool {
-        let deadline = Instant::now() + PATIENCE;
-        if let Stage::Running { id, .. } = stage {
-            self.direct.kill("QUERY", id);
-        }
-        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            if let Ok(Ok(None) | Err(_)) = self.receiver.recv_timeout(left) {
-                return true;
-            }
-        }
-        false
-    }
-}
-
-impl<T> Drop for Task<T> {
-    fn drop(&mut self) {
-        let stage = std::mem::replace(&mut *self.stage.lock(), Stage::Abandoned);
-        // Other work may yet need the snapshot, unless its link is dead or the run is ending.
-        let may_spare = self.direct.is_snapshot() && self.misses < 2 && !cancel::signalled();
-        let has_ended = matches!(stage, Stage::Finished) || (may_spare && self.break_off(&stage));
-        if let (Stage::Running { id, socket }, false) = (stage, has_ended) {
-            self.direct.kill("CONNECTION", id);
-            // Where no KILL gets through, a proxy or the server ends the statement on seeing this.
-            socket.shutdown(Shutdown::Both).ok();
-        }
-        self.direct.held.iter().for_each(|held| held.end_turn(has_ended));
     }
 }
 
