@@ -2,6 +2,9 @@
 //!
 //! The engine is a process-wide singleton that tests must be able to kill, so it gets a process of
 //! its own. The sandbox compiles this file with plain `rustc`, hence no dependencies.
+//! With its HTTP port in `REPLICA_PORT`, it can be a node of a cluster.
+
+mod replication;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::process::ExitCode;
@@ -33,6 +36,9 @@ fn main() -> ExitCode {
             std::mem::transmute(loaded(dlsym(library, c"chdb_query_cmdline".as_ptr())));
         let error_of: ResultError =
             std::mem::transmute(loaded(dlsym(library, c"chdb_result_error".as_ptr())));
+        if let Ok(port) = std::env::var("REPLICA_PORT") {
+            replication::enable(query as _, port.parse().expect("a port"));
+        }
         let error = error_of(query(argv.len() as c_int, argv.as_ptr()));
         if error.is_null() || *error == 0 {
             return ExitCode::SUCCESS;

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::process::{run, write};
+use crate::process::{Process, run, write};
 
 /// Where the sandbox installs things. Deleting it is safe when no test is running.
 pub fn cache_folder() -> PathBuf {
@@ -41,6 +41,20 @@ pub(crate) fn conda_environment(name: &str, packages: &[&str]) -> PathBuf {
             .arg(folder)
             .args(["--override-channels", "--channel", "conda-forge"])
             .args(packages));
+    })
+}
+
+/// A folder with the files of these Debian packages, separated by spaces. Unpacking needs no root, and puts nothing on PATH.
+pub(crate) fn debian_packages(name: &str, packages: &str) -> PathBuf {
+    once(name, |folder| {
+        let download = Process::new();
+        download.run(Command::new(installer(&["apt-get"], name)).arg("download").args(packages.split(' ')));
+        let files = fs::read_dir(download.folder()).expect("the download folder");
+        for file in files.flatten().map(|entry| entry.path()) {
+            if file.extension().is_some_and(|extension| extension == "deb") {
+                run(Command::new("dpkg").arg("-x").args([&file, folder]));
+            }
+        }
     })
 }
 

@@ -20,6 +20,7 @@ mod cache;
 mod clickhouse;
 mod iceberg;
 mod mysql;
+mod nginx;
 mod pair;
 mod port;
 mod process;
@@ -27,16 +28,19 @@ mod proxy;
 mod s3;
 mod ssh;
 mod zones;
+mod zookeeper;
 
 pub use crate::binary::release_binary;
 pub use crate::cache::{cache_folder, python_with};
-pub use crate::clickhouse::{CLICKHOUSE_VERSIONS, ClickHouse, ClickHouseBuilder};
+pub use crate::clickhouse::{CLICKHOUSE_VERSIONS, ClickHouse, ClickHouseBuilder, Cluster};
 pub use crate::iceberg::write_iceberg_table;
 pub use crate::mysql::{
     MYSQL_VERSIONS, Mysql, MysqlBuilder, READER, READER_PASSWORD, Rows, galera_provider, mariadb_test_plugins,
 };
+pub use crate::nginx::Nginx;
 pub use crate::pair::{Pair, Sandbox};
 pub use crate::port::Port;
 pub use crate::proxy::Proxy;
 pub use crate::s3::{S3, S3_ACCESS_KEY, S3_SECRET};
 pub use crate::ssh::Bastion;
+pub use crate::zookeeper::ZooKeeper;

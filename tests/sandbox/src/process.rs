@@ -111,6 +111,13 @@ impl Process {
         self.end_with(libc::SIGTERM);
     }
 
+    pub(crate) fn freeze(&self, is_frozen: bool) {
+        // SAFETY: the child is not reaped yet, so the group with its id is still its own.
+        unsafe {
+            libc::killpg(self.pid() as libc::pid_t, if is_frozen { libc::SIGSTOP } else { libc::SIGCONT })
+        };
+    }
+
     pub(crate) fn log(&self) -> String {
         let log = fs::read(self.folder.join("log")).unwrap_or_default();
         String::from_utf8_lossy(&log).into_owned()

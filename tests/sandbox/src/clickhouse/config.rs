@@ -9,12 +9,13 @@ use crate::process::write;
 const USERS: &str = "
 <profiles><default>
   <mutations_sync>0</mutations_sync>
+  <allow_distributed_ddl>1</allow_distributed_ddl>
   <allow_introspection_functions>0</allow_introspection_functions>
 </default></profiles>
 <quotas><default/></quotas>
 <users><default>
   <password/>
-  <networks><ip>127.0.0.1</ip></networks>
+  <networks><ip>127.0.0.0/8</ip></networks>
   <profile>default</profile>
   <quota>default</quota>
   <access_management>1</access_management>
@@ -55,7 +56,7 @@ pub(super) fn user(name: &str, password: &str, grants: &[&str]) -> String {
     format!(
         "<users><{name}>
            <password><![CDATA[{password}]]></password>
-           <networks><ip>127.0.0.1</ip></networks>
+           <networks><ip>127.0.0.0/8</ip></networks>
            <profile>default</profile>
            <grants>{grants}</grants>
          </{name}></users>"

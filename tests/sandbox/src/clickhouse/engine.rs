@@ -13,6 +13,7 @@ pub const CLICKHOUSE_VERSIONS: [&str; 5] = ["24.8", "25.8", "26.3", "26.7", "26.
 const OLDEST_USABLE_YEAR: u32 = 24;
 const LIBCHDB_VERSION: &str = "26.7.3-stable.1";
 const HOST_SOURCE: &str = include_str!("../../hosts/libchdb_host.rs");
+const REPLICATION_SOURCE: &str = include_str!("../../hosts/replication.rs");
 const FRONT_SOURCE: &str = include_str!("../../hosts/http_front.py");
 
 /// libchdb exits after its last query, so that one reads an input which never ends.
@@ -45,6 +46,21 @@ impl Engine {
         }
     }
 
+    /// What a node's config needs so that other replicas can fetch its parts.
+    pub(super) fn fetch_listener(&self, spare_port: u16) -> String {
+        match self {
+            Self::Server(_) => format!(
+                "<interserver_http_host>127.0.0.1</interserver_http_host><interserver_http_port>{spare_port}</interserver_http_port>"
+            ),
+            // A server would size these pools at its start.
+            _ => "<listen_host>127.0.0.1</listen_host><listen_host>127.0.0.2</listen_host>
+                  <background_pool_size>16</background_pool_size><background_fetches_pool_size>8</background_fetches_pool_size>
+                  <background_common_pool_size>8</background_common_pool_size><background_schedule_pool_size>64</background_schedule_pool_size>
+                  <background_distributed_schedule_pool_size>4</background_distributed_schedule_pool_size>"
+                .into(),
+        }
+    }
+
     /// The command that serves `folder/config.xml`.
     pub(super) fn command(&self, folder: &Path, http_port: u16, tcp_port: u16) -> Command {
         let config = format!("--config-file={}/config.xml", folder.display());
@@ -59,7 +75,7 @@ impl Engine {
                 let mut command = Command::new(host);
                 command
                     .arg(library)
-                    .args([&config, "--log-level=warning", "--listen_host=127.0.0.1"])
+                    .args([&config, "--log-level=warning"])
                     .arg(format!("--path={}/data", folder.display()))
                     .arg(format!("--http_port={http_port}"))
                     .arg(format!("--tcp_port={tcp_port}"))
@@ -100,9 +116,10 @@ fn library() -> Engine {
             .arg(folder)
             .arg(format!("{package}@{LIBCHDB_VERSION}")));
     });
-    let host = once(&format!("libchdb-host-{}", fingerprint(HOST_SOURCE)), |folder| {
+    let host = once(&format!("libchdb-host-{}", fingerprint([HOST_SOURCE, REPLICATION_SOURCE])), |folder| {
         let source = folder.join("libchdb_host.rs");
         write(&source, HOST_SOURCE);
+        write(&folder.join("replication.rs"), REPLICATION_SOURCE);
         run(Command::new(installer(&["rustc"], "ClickHouse's host program"))
             .args(["--edition", "2024", "--out-dir"])
             .args([folder, &source]));

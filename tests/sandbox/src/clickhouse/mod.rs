@@ -1,11 +1,13 @@
 //! A ClickHouse server.
 
+mod cluster;
 mod config;
 mod engine;
 
 use std::process::Command;
 use std::sync::Arc;
 
+pub use cluster::Cluster;
 pub use engine::CLICKHOUSE_VERSIONS;
 use engine::Engine;
 
@@ -23,6 +25,7 @@ struct Server {
     engine: Engine,
     http_port: Port,
     tcp_port: Port,
+    _fetch_port: Option<Port>,
 }
 
 #[must_use]
@@ -32,6 +35,8 @@ pub struct ClickHouseBuilder {
     config_xml: Vec<String>,
     users_xml: Vec<String>,
     bare_front: bool,
+    /// Set for a node of a [`Cluster`].
+    fetch_port: Option<Port>,
     http_port: Port,
     tcp_port: Port,
 }
@@ -77,20 +82,23 @@ impl ClickHouseBuilder {
         self.tcp_port.number
     }
 
-    pub fn start(self) -> ClickHouse {
+    pub fn start(mut self) -> ClickHouse {
         let engine = Engine::find(self.version.as_deref());
+        self.config_xml.extend(self.fetch_port.as_ref().map(|port| engine.fetch_listener(port.number)));
         let process = Process::new();
         config::write_files(process.folder(), &self);
         let mut command = engine.command(process.folder(), self.http_port.number, self.tcp_port());
         // The embedded builds ignore <timezone>.
         command.env("TZ", &self.time_zone);
         command.envs(self.bare_front.then_some(("FRONT_IS_BARE", "1")));
+        command.envs(self.fetch_port.as_ref().map(|_| ("REPLICA_PORT", self.http_port.number.to_string())));
         let server = ClickHouse(Arc::new(Server {
             process,
             command,
             engine,
             http_port: self.http_port,
             tcp_port: self.tcp_port,
+            _fetch_port: self.fetch_port,
         }));
         server.restart();
         // A test's own profile may forbid any query, and has no say in the server's zones.
@@ -114,6 +122,7 @@ impl ClickHouse {
             config_xml: Vec::new(),
             users_xml: Vec::new(),
             bare_front: false,
+            fetch_port: None,
             http_port: Port::reserve(),
             tcp_port: Port::reserve(),
         }
@@ -123,7 +132,7 @@ impl ClickHouse {
         Self::builder().start()
     }
 
-    /// Servers that each know the others as the shards of a cluster of that name.
+    /// Servers without Keeper that each know the others as the shards of a cluster of that name.
     pub fn start_cluster<const SHARDS: usize>(name: &str) -> [Self; SHARDS] {
         let shards = std::array::from_fn(|_| Self::builder());
         let cluster = config::cluster(name, &shards);
@@ -161,6 +170,11 @@ impl ClickHouse {
     /// Sends SIGKILL and waits for the process to end.
     pub fn kill(&self) {
         self.0.process.kill();
+    }
+
+    /// Stops the process where it is, as a machine that hangs, or lets it go on.
+    pub fn freeze(&self, is_frozen: bool) {
+        self.0.process.freeze(is_frozen);
     }
 
     /// Starts the server again on the same ports and data, killing it first if it is running.

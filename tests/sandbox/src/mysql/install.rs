@@ -1,11 +1,10 @@
 //! Finds or installs a MySQL or MariaDB server.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::cache::{conda_environment, installer, on_path, once};
-use crate::process::{Process, run};
+use crate::cache::{conda_environment, debian_packages, on_path};
+use crate::process::run;
 
 /// The versions that [`MysqlBuilder::version`](crate::MysqlBuilder::version) accepts.
 pub const MYSQL_VERSIONS: [&str; 5] = ["5.7", "8.0", "8.4", "9", "mariadb"];
@@ -101,29 +100,15 @@ fn from_conda(version: &str, package: &str) -> PathBuf {
 /// conda-forge has no MariaDB server.
 fn mariadb_from_apt() -> PathBuf {
     let packages = "mariadb-server-core mariadb-server mariadb-client-core mariadb-client liburing2 libnuma1";
-    from_apt("mariadb", packages).join("usr/sbin/mariadbd")
+    debian_packages("mariadb", packages).join("usr/sbin/mariadbd")
 }
 
 /// A `--plugin-dir` for MariaDB with its test plugins, one of which takes a password in clear.
 pub fn mariadb_test_plugins() -> PathBuf {
-    from_apt("mariadb-test", "mariadb-test").join("usr/lib/mysql/plugin")
+    debian_packages("mariadb-test", "mariadb-test").join("usr/lib/mysql/plugin")
 }
 
 /// The library for MariaDB's `--wsrep-provider`.
 pub fn galera_provider() -> PathBuf {
-    from_apt("galera", "galera-4").join("usr/lib/galera/libgalera_smm.so")
-}
-
-/// The folder into which these packages are unpacked. That needs no root, and puts nothing on PATH.
-fn from_apt(name: &str, packages: &str) -> PathBuf {
-    once(name, |folder| {
-        let download = Process::new();
-        download.run(Command::new(installer(&["apt-get"], name)).arg("download").args(packages.split(' ')));
-        let files = fs::read_dir(download.folder()).expect("the download folder");
-        for file in files.flatten().map(|entry| entry.path()) {
-            if file.extension().is_some_and(|extension| extension == "deb") {
-                run(Command::new("dpkg").arg("-x").args([&file, folder]));
-            }
-        }
-    })
+    debian_packages("galera", "galera-4").join("usr/lib/galera/libgalera_smm.so")
 }
