@@ -129,6 +129,9 @@ pub struct Global {
     /// Trust this CA for an https ClickHouse URL
     #[arg(long, global = true, value_name = "FILE")]
     pub clickhouse_ca: Option<PathBuf>,
+    /// Create a missing table on this ClickHouse cluster, where several would do
+    #[arg(long, global = true, value_name = "NAME")]
+    pub cluster: Option<String>,
     /// Present this client certificate to an https ClickHouse URL
     #[arg(long, global = true, value_name = "FILE")]
     pub clickhouse_cert: Option<PathBuf>,

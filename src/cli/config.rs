@@ -55,6 +55,7 @@ pub struct ClickhouseSection {
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
     pub work_database: Option<String>,
+    pub cluster: Option<String>,
     pub shard_urls: Vec<String>,
     pub tunnel: Option<Vec<String>>,
     pub tunnel_timeout: Option<String>,

@@ -28,7 +28,7 @@ pub fn run(global: &Global, config: &Config, scope: &ScopeFlags) -> Result<Exit>
                 settings::combine(global, config, SourceAddress::Mysql(mysql.clone()), clickhouse.clone())
             })
             .transpose()?,
-        work_database: config.clickhouse.work_database.clone(),
+        layout: settings::layout(global, config),
         plans: scope.all || job.selection.tables.is_some() || !scope.tenant.is_empty(),
         mysql,
         clickhouse,

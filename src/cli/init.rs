@@ -103,9 +103,12 @@ fn connection_keys(
         mysql.remove("named_collection");
         mysql.insert("address_from_clickhouse".into(), address.into());
     }
-    if clickhouse.remove("shard_urls").is_some() && !settings.shards.is_empty() {
-        let urls =
-            settings.shards.iter().map(|shard| plain_url(shard.url.as_str(), &shard.user, &shard.database));
+    if clickhouse.remove("shard_urls").is_some() && !settings.layout.shard_urls.is_empty() {
+        let urls = settings
+            .layout
+            .shard_urls
+            .iter()
+            .map(|shard| plain_url(shard.url.as_str(), &shard.user, &shard.database));
         clickhouse.insert("shard_urls".into(), urls.collect::<Vec<_>>().into());
     }
     let in_my_cnf = password::my_cnf().is_ok_and(|(_, own)| own.as_deref() == Some(source.password.expose()));

@@ -14,8 +14,8 @@ use crate::secret::Password;
 use crate::source::Source;
 use crate::source::iceberg::location::{Location, Place, S3_VARIABLES};
 use crate::source::mysql::endpoint::{MysqlEndpoint, Tls};
-use crate::target::Target;
 use crate::target::http::ClickhouseEndpoint;
+use crate::target::{Layout, Target};
 use crate::tls::TlsFiles;
 use crate::{console, parallel};
 
@@ -85,8 +85,14 @@ pub fn combine(
             accepts_any_host: shard.tls.map_or(clickhouse.accepts_any_host, |tls| tls == Tls::VerifyCa),
         })
     };
-    let shards = shard_urls(global, config)?.into_iter().map(shard).collect::<Result<_>>()?;
-    Ok(Settings { source, clickhouse, work_database: config.clickhouse.work_database.clone(), shards })
+    let shard_urls = shard_urls(global, config)?.into_iter().map(shard).collect::<Result<_>>()?;
+    Ok(Settings { source, clickhouse, layout: Layout { shard_urls, ..layout(global, config) } })
+}
+
+/// Without the shards' URLs.
+pub fn layout(global: &Global, config: &Config) -> Layout {
+    let cluster = global.cluster.clone().or_else(|| config.clickhouse.cluster.clone());
+    Layout { work_database: config.clickhouse.work_database.clone(), cluster, shard_urls: Vec::new() }
 }
 
 /// The config's shards, unless the URL in use names a server that is not known to be of their

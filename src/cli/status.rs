@@ -16,11 +16,7 @@ pub fn run(global: &Global, config: &Config, flags: &StatusFlags) -> Result<Exit
         tables: Some(settings::distinct(&named)).filter(|named| !named.is_empty()),
         ..settings::selection_or_all(&flags.scope, config)?
     };
-    let target = Target::open(
-        &settings::clickhouse(global, config)?,
-        config.clickhouse.work_database.as_deref(),
-        &[],
-    )?;
+    let target = Target::open(&settings::clickhouse(global, config)?, &settings::layout(global, config))?;
     let question = Question { selection, max_age: flags.max_age, history: flags.history.is_some() };
     let status = status::read(&target, &question)?;
     report::status::print(global.format, &status);

@@ -10,8 +10,8 @@ use crate::source::iceberg::location::Location;
 use crate::source::mysql::Mysql;
 use crate::source::mysql::connect::directly;
 use crate::source::mysql::endpoint::MysqlEndpoint;
-use crate::target::Target;
 use crate::target::http::ClickhouseEndpoint;
+use crate::target::{Layout, Target};
 use crate::{cancel, parallel};
 
 #[derive(Debug, Clone)]
@@ -24,8 +24,7 @@ pub enum SourceAddress {
 pub struct Settings {
     pub source: SourceAddress,
     pub clickhouse: ClickhouseEndpoint,
-    pub work_database: Option<String>,
-    pub shards: Vec<ClickhouseEndpoint>,
+    pub layout: Layout,
 }
 
 impl Settings {
@@ -53,7 +52,7 @@ impl Settings {
     }
 
     fn target(&self) -> Result<Target> {
-        Target::open(&self.clickhouse, self.work_database.as_deref(), &self.shards)
+        Target::open(&self.clickhouse, &self.layout)
     }
 }
 

@@ -10,8 +10,9 @@ use crate::cancel::{self, Interrupted};
 use crate::execute::Executor;
 use crate::execute::failure::{Changes, cause_of};
 use crate::execute::load::Loader;
-use crate::execute::publishing::first_attempt;
+use crate::execute::publishing::{Books, first_attempt};
 use crate::execute::recover::{self, Recovered};
+use crate::execute::sharded;
 use crate::parallel;
 use crate::plan::copy::{CopyPlan, Failed, Share};
 use crate::plan::job::CopyJob;
@@ -26,7 +27,7 @@ use crate::target::history::History;
 use crate::target::ledger::{Entry, Outcome};
 use crate::target::lock::{Claimed, Lock};
 use crate::target::settings::Need;
-use crate::target::state::TargetState;
+use crate::target::topology::require_one_server;
 
 pub struct Run<'a> {
     pub executor: Executor<'a>,
@@ -48,7 +49,10 @@ impl<'a> Run<'a> {
         target.clickhouse.require(Need::Writing)?;
         let (mut held, changes) = (None, Changes::default());
         let planned = planning::plan(source, witness, target, job, purpose, |scopes| {
-            let lock = Lock::scopes(target, scopes)?;
+            let (is_one, lock) =
+                parallel::both(|| require_one_server(&target.clickhouse), || Lock::scopes(target, scopes));
+            let lock = is_one.and(lock)?;
+            target.prepare_to_write()?;
             let survey = || planning::survey(target, scopes);
             let (surveyed, recovered) = parallel::both(survey, || {
                 recover::recover(source, target, lock.held(), job.resume, &changes)
@@ -67,13 +71,8 @@ impl<'a> Run<'a> {
             })?;
         let refused = refused.into_iter().map(|(table, failed)| changes.explain(&table, failed)).collect();
         let (lock, resumable) = held.expect("planning has prepared");
-        let executor = Executor {
-            loader: Loader::new(source, &target.clickhouse, job, resumable),
-            witness,
-            target,
-            lock,
-            changes,
-        };
+        let executor =
+            Executor { loader: Loader::new(source, target, job, resumable), witness, target, lock, changes };
         let command = if purpose == Purpose::Sync { super::sync::record::COMMAND } else { "copy" };
         Ok((Self { executor, command, history, replication }, plans, refused))
     }
@@ -125,8 +124,17 @@ impl<'a> Run<'a> {
 /// What a dry run prints for a program. Its load would bring `rows`.
 pub fn statements(target: &Target, program: &Program, rows: u64) -> Result<Vec<Statement>> {
     let attempt = |publication: &Publication| -> Result<Attempt> {
-        let mut attempt = first_attempt(target, Publication { rows, ..publication.clone() });
-        attempt.state = TargetState::observe(&target.clickhouse, publication)?;
+        let (books, shards) = (
+            Books::new(target, &publication.target, &|_| Ok(())),
+            target.staging_shards(&publication.target),
+        );
+        let (server, publication) = match shards.first() {
+            Some(shard) => (&shard.run, sharded::on_shard(publication, shard)),
+            None => (target, publication.clone()),
+        };
+        let mut attempt = first_attempt(server, Publication { rows, ..publication.clone() });
+        attempt.state = books.observe(&server.clickhouse, &publication)?;
+        attempt.state.emptied.retain(|_| rows == 0);
         // Staging's partitions are taken to be those of the old rows.
         attempt.publication.partitions =
             match (&publication.target.engine.partition_by, &attempt.state.affected[..]) {

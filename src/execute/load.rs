@@ -20,18 +20,20 @@ use crate::plan::job::CopyJob;
 use crate::plan::loading::Loading;
 use crate::plan::moment::Moment;
 use crate::plan::scope::Tenant;
+use crate::plan::sharding;
 use crate::plan::sync::keys;
 use crate::plan::work_tables::drop_tables;
 use crate::problem::{Lost, Problem, ProblemKind, server_code};
 use crate::publish::removal;
 use crate::schema::clickhouse::quote;
-use crate::schema::clickhouse::table::TableName;
+use crate::schema::clickhouse::table::{TableName, TargetTable};
 use crate::source::Source;
 use crate::source::mysql::binlog::Bookmark;
 use crate::source::mysql::direct::Direct;
 use crate::target::connection::{ACCESS_DENIED, Connection, UNKNOWN_TABLE};
 use crate::target::lookups::Listed;
-use crate::target::mutations;
+use crate::target::shards::Shard;
+use crate::target::{Target, mutations};
 use crate::{cancel, retry};
 
 /// A load's source is looked at this often, and less often as the load goes on.
@@ -40,6 +42,7 @@ const WATCHED_EVERY: Duration = Duration::from_secs(1);
 /// What all loads of a run share.
 pub struct Loader<'a> {
     pub source: &'a dyn Source,
+    target: &'a Target,
     pub clickhouse: &'a Connection,
     pub jobs: usize,
     pub budget: Budget,
@@ -88,7 +91,7 @@ pub struct Stager<'a> {
 impl<'a> Loader<'a> {
     pub fn new(
         source: &'a dyn Source,
-        clickhouse: &'a Connection,
+        target: &'a Target,
         job: &'a CopyJob,
         resumable: Vec<Leftover>,
     ) -> Self {
@@ -96,7 +99,8 @@ impl<'a> Loader<'a> {
             (Budget::new(job.jobs), Throttle::new(source, &job.limits), Progress::default());
         Self {
             source,
-            clickhouse,
+            target,
+            clickhouse: &target.clickhouse,
             jobs: job.jobs,
             budget,
             throttle,
@@ -209,21 +213,35 @@ impl Stager<'_> {
     pub fn without(&self, pieces: &[Piece], condition: &str) -> Result<Piece> {
         let (plan, clickhouse) = (&self.plan, self.loader.clickhouse);
         let all = self.link(plan.prefix.name("kept"), pieces)?;
-        let remove = |masks: bool| {
-            clickhouse.execute(&format!(
-                "ALTER TABLE {} {} WHERE {condition}",
-                all.table.sql(),
-                removal::verb(masks)
-            ))
+        let remove_from = |server: &Connection, target: &TargetTable, table: &TableName| {
+            let remove = |masks: bool| {
+                server.execute(&format!(
+                    "ALTER TABLE {} {} WHERE {condition}",
+                    table.sql(),
+                    removal::verb(masks)
+                ))
+            };
+            let masks = removal::can_mask(target, &server.server)
+                && removal::is_large(all.rows, plan.reading.estimated_bytes);
+            match remove(masks) {
+                Err(error) if masks && server_code(&error) == Some(ACCESS_DENIED) => remove(false)?,
+                other => other?,
+            }
+            mutations::await_edit(server, table, all.partitions.len())
         };
-        let masks = removal::can_mask(&plan.table.target, &clickhouse.server)
-            && removal::is_large(all.rows, plan.reading.estimated_bytes);
-        match remove(masks) {
-            Err(error) if masks && server_code(&error) == Some(ACCESS_DENIED) => remove(false)?,
-            other => other?,
+        match plan.table.target.on_each_shard() {
+            Some(_) => self.on_shards(|shard| {
+                remove_from(&shard.run.clickhouse, &shard.table, &sharding::part_of(&all.table))
+            })?,
+            None => remove_from(clickhouse, &plan.table.target, &all.table)?,
         }
-        mutations::await_edit(clickhouse, &all.table, all.partitions.len())?;
         self.census(&all.table)
+    }
+
+    /// Works on each server that stages a part of the rows, if the target has such. All go to their end.
+    fn on_shards(&self, work: impl Fn(&Shard) -> Result<()> + Sync) -> Result<()> {
+        let shards = self.loader.target.staging_shards(&self.plan.table.target);
+        parallel::map(&shards, shards.len(), |shard| cancel::shielded(|| work(shard))).into_iter().collect()
     }
 
     /// Keeps the first error, which is the cause of the later ones, and stops the other ranges.
@@ -291,6 +309,9 @@ impl Stager<'_> {
             self.still_wanted()?;
             self.loader.throttle.await_calm()?;
             self.create(&table, self.plan.create(&table, range))?;
+            self.on_shards(|shard| {
+                shard.run.clickhouse.send_each(&[sharding::create_part(&shard.table, &table, true)])
+            })?;
             let started = Instant::now();
             self.transfer(source, &|| self.still_wanted()).run(&self.plan.load(range, &table), shown)?;
             Ok(started)
@@ -358,16 +379,16 @@ impl Stager<'_> {
             return Ok(only.clone());
         }
         let rows = pieces.iter().map(|piece| piece.rows).sum();
-        let link = plan.link(
-            &table,
-            pieces.iter().map(|piece| (&piece.table, &piece.partitions[..])),
-            &clickhouse.server,
-        );
+        let sources = Vec::from_iter(pieces.iter().map(|piece| (&piece.table, &piece.partitions[..])));
         retry::when_lost(|| {
             if self.tables.lock().unwrap().contains(&table) {
-                clickhouse.request(drop_tables([&table])).rows()?;
+                self.drop(&[&table])?;
             }
-            self.create(&table, link.clone())?;
+            self.create(&table, plan.link(&table, &sources, &clickhouse.server))?;
+            self.on_shards(|shard| {
+                let server = &shard.run.clickhouse;
+                server.send_each(&plan.link_parts(&shard.table, &table, &sources, &server.server))
+            })?;
             match clickhouse.count(&table.sql())? {
                 // Merges may already have folded or expired some rows.
                 found if found == rows || (found < rows && !plan.staging_keeps_rows()) => Ok(()),
@@ -435,6 +456,19 @@ impl Stager<'_> {
             (keep_finished && finished.contains(*table)) || (keep_staging && **table == self.plan.staging())
         };
         let dropped: Vec<&TableName> = tables.iter().filter(|table| !is_kept(table)).collect();
-        if dropped.is_empty() { Ok(()) } else { self.loader.clickhouse.execute(&drop_tables(dropped)) }
+        if dropped.is_empty() { Ok(()) } else { self.drop(&dropped) }
+    }
+
+    fn drop(&self, tables: &[&TableName]) -> Result<()> {
+        let (clickhouse, parts) =
+            (self.loader.clickhouse, Vec::from_iter(tables.iter().map(|table| sharding::part_of(table))));
+        let is_filled = self.is_filled.load(Ordering::Relaxed);
+        // An unfinished load may still run, and would hold a SYNC up.
+        let drop = |server: &Connection, tables: &[&TableName]| match is_filled {
+            true => server.execute(&self.plan.drop(tables, &server.server)),
+            false => server.execute(&drop_tables(tables.iter().copied())),
+        };
+        let on_shards = self.on_shards(|shard| drop(&shard.run.clickhouse, &Vec::from_iter(&parts)));
+        drop(clickhouse, tables).and(on_shards)
     }
 }

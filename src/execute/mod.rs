@@ -13,8 +13,10 @@ pub mod publishing;
 pub mod recount;
 pub mod recover;
 pub mod repair;
+pub mod replicated;
 pub mod resume;
 pub mod retire;
+pub mod sharded;
 pub mod throttle;
 pub mod transfer;
 
@@ -26,7 +28,7 @@ use self::checks::Checks;
 use self::failure::{Changes, Left, RefusedTenants};
 use self::load::{Loader, Piece, Staged, Stager};
 use self::moment::Prover;
-use self::publishing::{Published, Publisher};
+use self::publishing::Published;
 use crate::cancel::{self, Interrupted};
 use crate::parallel;
 use crate::plan::moment::Method;
@@ -165,7 +167,7 @@ impl Executor<'_> {
                     let announce = |way| target.ledger.write(&command.announcement(&done.staged, way));
                     let publication = Publication { rows, partitions, ..(**publication).clone() };
                     done.published =
-                        Some(Publisher::new(target, &self.changes, publication, &announce)?.publish()?);
+                        Some(publishing::publish(target, &self.changes, &publication, &announce)?);
                 }
             }
         }

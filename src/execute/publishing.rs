@@ -9,25 +9,31 @@ use anyhow::Result;
 
 use super::checks::schema_changed;
 use super::failure::{Changes, Left};
-use super::{recount, recover, retire};
+use super::{recount, recover, replicated, retire, sharded};
 use crate::plan::work_tables::{BASE, STAGING, drop_tables};
-use crate::problem::{ProblemKind, is_lost, kind_of, server_code};
+use crate::problem::{ProblemKind, is_lost, kind_of, problem, server_code};
+use crate::publish::delete_insert::Reach;
 use crate::publish::handover::{Handover, OLD};
-use crate::publish::{Action, Attempt, Publication, Way};
-use crate::schema::clickhouse::table::TableName;
-use crate::target::connection::ACCESS_DENIED;
-use crate::target::shards::ShardLinks;
+use crate::publish::{Action, Attempt, FIRE_OR_DETACH, JOINED, Publication, WRITTEN, Way, swap_partitions};
+use crate::schema::clickhouse::table::{TableName, TargetTable};
+use crate::target::connection::{ACCESS_DENIED, Connection};
+use crate::target::deletes::Deleter;
+use crate::target::keeper_turn::KeeperTurn;
 use crate::target::state::{self, TargetState};
-use crate::target::{Target, mutations};
+use crate::target::{Target, mutations, shared_ledger};
 use crate::{cancel, console, parallel, retry};
 
 /// How often a publish that has gone wrong halfway is begun.
 const TRIES: usize = 3;
+/// The code of a guard's `throwIf`.
+const GUARD_FAILED: u32 = 395;
+/// How a server refuses to clone a partition that a lightweight update has changed.
+const UNAPPLIED_PATCHES: u32 = 344;
 
 #[derive(Debug, Clone)]
 pub struct Published {
     pub way: Way,
-    /// Why it was in place, where a swap would have been better.
+    /// Why it was in place, or by delete and insert, where a swap would have been better.
     pub in_place_because: Option<String>,
     /// Of the table that is the target now.
     pub uuid: String,
@@ -36,7 +42,7 @@ pub struct Published {
 /// Ends a try after which another is to be made, in a different way.
 #[derive(Debug)]
 enum Fallback {
-    InPlace(String),
+    Written,
     WithoutMask,
 }
 
@@ -48,17 +54,72 @@ impl fmt::Display for Fallback {
 
 impl std::error::Error for Fallback {}
 
+/// The ledger's side of a publish. It knows the target by its own name, also where shards publish into theirs.
+#[derive(Clone, Copy)]
+pub struct Books<'a> {
+    run: &'a Target,
+    table: &'a TargetTable,
+    pub announce: &'a (dyn Fn(Way) -> Result<()> + Sync),
+}
+
+impl<'a> Books<'a> {
+    pub fn new(
+        run: &'a Target,
+        table: &'a TargetTable,
+        announce: &'a (dyn Fn(Way) -> Result<()> + Sync),
+    ) -> Self {
+        Self { run, table, announce }
+    }
+
+    /// The target's state on one server. It only reads, so a dry run sees what a real run would.
+    pub fn observe(&self, server: &Connection, publication: &Publication) -> Result<TargetState> {
+        let mut state = TargetState::observe(server, publication)?;
+        if let Some(seen) = state.replication.as_mut().filter(|_| publication.way == Way::SwapPartitions) {
+            seen.holds_only_ours = self.account_for_all_rows()?;
+        }
+        Ok(state)
+    }
+
+    fn account_for_all_rows(&self) -> Result<bool> {
+        let (clickhouse, name) = (&self.run.clickhouse, &self.table.name);
+        let (history, listed) = parallel::both(
+            || self.run.ledger.latest(std::slice::from_ref(name)),
+            || clickhouse.listed([name]),
+        );
+        let (ours, [listed]) = (history?.own_rows(name), listed?);
+        Ok(listed.definition.is_empty()
+            || listed.stored_rows.is_some_and(|rows| rows <= ours)
+            || clickhouse.count(&self.table.live("1"))? <= ours)
+    }
+}
+
+/// Publishes on our own server, or on each shard.
+pub fn publish(
+    target: &Target,
+    changes: &Changes,
+    publication: &Publication,
+    announce: &(dyn Fn(Way) -> Result<()> + Sync),
+) -> Result<Published> {
+    let books = Books::new(target, &publication.target, announce);
+    match publication.target.on_each_shard() {
+        Some(_) => sharded::publish(target, changes, publication, books),
+        None => Publisher::new(target, changes, publication.clone(), books)?.publish(),
+    }
+}
+
 pub struct Publisher<'a> {
     target: &'a Target,
     changes: &'a Changes,
-    shards: ShardLinks,
-    announce: &'a dyn Fn(Way) -> Result<()>,
+    deleter: Deleter,
+    books: Books<'a>,
     /// Staging's first name, under which it is the caller's to drop.
     first_staging: TableName,
     /// The last try, or the coming one.
     pub attempt: Attempt,
     /// The exchange that the last try has prepared, until its tables are gone.
     handover: Option<Handover>,
+    /// Whether the last try may have left a shadow of partitions.
+    has_shadow: bool,
     /// Whether a change was sent since the last fence, and how many were in all.
     is_in_doubt: bool,
     changes_sent: usize,
@@ -67,6 +128,11 @@ pub struct Publisher<'a> {
 
 /// The try that a publication would make if it began now.
 pub fn first_attempt(target: &Target, publication: Publication) -> Attempt {
+    let reach = match &publication.target.shards {
+        Some(shards) if target.clickhouse.server.replicates(&shards.local.database) => Reach::ByDatabase,
+        _ if target.layout.shard_urls.is_empty() => Reach::OnCluster,
+        _ => Reach::Directly,
+    };
     Attempt {
         publication,
         state: TargetState::default(),
@@ -75,7 +141,9 @@ pub fn first_attempt(target: &Target, publication: Publication) -> Attempt {
         swap_failed: None,
         may_mask: true,
         is_deleted: false,
-        has_shard_urls: !target.shards.is_empty(),
+        may_share: true,
+        reach,
+        sign_of_life: target.clickhouse.sign_of_life(),
     }
 }
 
@@ -84,16 +152,17 @@ impl<'a> Publisher<'a> {
         target: &'a Target,
         changes: &'a Changes,
         publication: Publication,
-        announce: &'a dyn Fn(Way) -> Result<()>,
+        books: Books<'a>,
     ) -> Result<Self> {
         Ok(Self {
-            shards: ShardLinks::open(target, &publication.target, &publication.scope)?,
+            deleter: Deleter::open(target, &publication.target, &publication.scope)?,
             first_staging: publication.staging.clone(),
             attempt: first_attempt(target, publication),
             target,
             changes,
-            announce,
+            books,
             handover: None,
+            has_shadow: false,
             is_in_doubt: false,
             changes_sent: 0,
             left: Left::OldRows,
@@ -101,7 +170,15 @@ impl<'a> Publisher<'a> {
     }
 
     pub fn publish(mut self) -> Result<Published> {
-        let result = self.prepare_target().and_then(|()| self.try_until_done());
+        let result = self.prepare_target().and_then(|()| {
+            let Publication { target, prefix, .. } = &self.attempt.publication;
+            let _turn = KeeperTurn::take(&self.target.clickhouse, target, prefix)?;
+            // A dead run's last statement may still be at work on another server.
+            if target.is_clustered() {
+                mutations::await_statement(&self.target.clickhouse, prefix)?;
+            }
+            self.try_until_done()
+        });
         let is_known = matches!(self.left, Left::OldRows | Left::NewRows);
         let cleared = if is_known && !result.as_ref().is_err_and(is_lost) { self.clear() } else { Ok(()) };
         result.and(cleared).map_err(|error| self.left.after(error))?;
@@ -124,6 +201,7 @@ impl<'a> Publisher<'a> {
 
     fn prepare_target(&mut self) -> Result<()> {
         let Publication { preparation, target, recreates, .. } = &mut self.attempt.publication;
+        let creates_replicas = *recreates && target.engine.is_replicated();
         for sql in std::mem::take(preparation) {
             self.target.clickhouse.execute(&sql)?;
             self.changes.note(
@@ -131,6 +209,10 @@ impl<'a> Publisher<'a> {
                 &[],
                 if *recreates { "created the table" } else { "added the new columns" },
             );
+        }
+        if creates_replicas {
+            self.target.clickhouse.refresh_topology()?;
+            shared_ledger::share(self.target)?;
         }
         Ok(())
     }
@@ -160,10 +242,21 @@ impl<'a> Publisher<'a> {
             let is_half_done =
                 self.left == Left::Doubt && (is_rejected || kind_of(&error) == Some(ProblemKind::Miscount));
             match error.downcast_ref() {
-                Some(Fallback::InPlace(why)) => self.attempt.swap_failed = Some(why.clone()),
+                // A merge on another replica looks the same for a moment.
+                Some(Fallback::Written) if way == Way::SwapPartitions && tries > 1 => tries -= 1,
+                Some(Fallback::Written) => self.attempt.swap_failed = Some(WRITTEN.into()),
                 Some(Fallback::WithoutMask) => self.attempt.may_mask = false,
                 None if is_rejected && way == Way::Swap => {
                     self.attempt.swap_failed = Some(format!("the swap failed ({error:#})"))
+                }
+                None if is_rejected
+                    && way == Way::SwapPartitions
+                    && swap_partitions::shared_on(&self.attempt).is_some() =>
+                {
+                    self.attempt.may_share = false
+                }
+                None if way == Way::SwapPartitions && server_code(&error) == Some(UNAPPLIED_PATCHES) => {
+                    self.attempt.swap_failed = Some(WRITTEN.into())
                 }
                 None if is_half_done && is_repeatable && tries > 1 => {
                     tries -= 1;
@@ -188,7 +281,12 @@ impl<'a> Publisher<'a> {
             return Ok(());
         }
         self.observe()?;
-        self.handover = self.attempt.handover();
+        if self.is_inserted()? {
+            self.left = Left::NewRows;
+            return Ok(());
+        }
+        (self.handover, self.has_shadow) =
+            (self.attempt.handover(), self.attempt.way().0 == Way::SwapPartitions);
         self.attempt
             .tasks()
             .into_iter()
@@ -197,12 +295,21 @@ impl<'a> Publisher<'a> {
         Ok(())
     }
 
+    /// Whether an insert whose answer was lost has brought all the new rows.
+    fn is_inserted(&self) -> Result<bool> {
+        let Attempt { publication, is_deleted, .. } = &self.attempt;
+        Ok(*is_deleted
+            && self.changes_sent > 0
+            && !publication.target.may_shrink()
+            && self.count()? == publication.rows)
+    }
+
     fn observe(&mut self) -> Result<()> {
         let (clickhouse, publication) = (&self.target.clickhouse, &self.attempt.publication);
-        let (name, mut state) = (&publication.target.name, TargetState::observe(clickhouse, publication)?);
-        let deletes = publication.way == Way::Swap && !state.affected.is_empty();
-        let is_mutating =
-            deletes && state.footprint.as_ref().is_none_or(|footprint| footprint.unfinished > 0);
+        let (name, mut state) = (&publication.target.name, self.books.observe(clickhouse, publication)?);
+        let deletes = publication.way.clones() && !state.affected.is_empty();
+        let is_mutating = (deletes || publication.way == Way::SwapPartitions)
+            && state.footprint.as_ref().is_none_or(|footprint| footprint.unfinished > 0);
         if state.has_leftovers {
             recover::handovers(self.target, self.changes, name)?;
         }
@@ -211,17 +318,27 @@ impl<'a> Publisher<'a> {
             mutations::await_own_mutations(clickhouse, name)?;
         }
         if state.has_leftovers || (is_mutating && state.footprint.is_some()) {
-            state = TargetState::observe(clickhouse, publication)?;
+            state = self.books.observe(clickhouse, publication)?;
         }
         if deletes {
             state::check_room(clickhouse, name, &state)?;
         }
         self.attempt.state = state;
-        Ok(())
+        match (self.attempt.way(), &self.attempt.publication.target) {
+            ((Way::DeleteInsert, Some(why)), target) if !target.views.is_empty() => Err(problem(
+                format!("rows must reach {} by INSERT, which always fires views, because {why}", target.name),
+                FIRE_OR_DETACH,
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// Makes sure that nothing of the last try can act any more. True if it has turned out to have published.
     fn settle(&mut self) -> Result<bool> {
+        if self.has_shadow {
+            self.drop_shadow()?;
+            (self.is_in_doubt, self.attempt.number) = (false, self.attempt.number + 1);
+        }
         let Some(handover) = self.handover.clone() else {
             return if self.is_in_doubt { self.fence().map(|()| false) } else { Ok(false) };
         };
@@ -248,13 +365,19 @@ impl<'a> Publisher<'a> {
         Ok(false)
     }
 
+    fn drop_shadow(&mut self) -> Result<()> {
+        cancel::shielded(|| replicated::drop_shadow(&self.target.clickhouse, &self.attempt))?;
+        self.has_shadow = false;
+        Ok(())
+    }
+
     /// Renames staging, after which no statement that was sent so far can act.
     pub fn fence(&mut self) -> Result<()> {
         let (clickhouse, Publication { prefix, target, staging, .. }) =
             (&self.target.clickhouse, &mut self.attempt.publication);
         let renamed = prefix.name(&format!("{STAGING}{:08x}", fastrand::u32(..)));
         let rename = format!("RENAME TABLE IF EXISTS {} TO {}", staging.sql(), renamed.sql());
-        self.shards.0.iter().try_for_each(|shard| mutations::await_statement(shard, prefix))?;
+        self.deleter.0.iter().try_for_each(|shard| mutations::await_statement(shard, prefix))?;
         retry::when_lost(|| mutations::send(prefix, || clickhouse.request(&rename)))?;
         (*staging, self.is_in_doubt) = (renamed, false);
         mutations::await_delete(clickhouse, prefix, &target.name)
@@ -266,6 +389,7 @@ impl<'a> Publisher<'a> {
     }
 
     fn run(&mut self, action: Action) -> Result<()> {
+        let before = (self.left, self.is_in_doubt, self.changes_sent);
         if matches!(action, Action::Change(_) | Action::DeleteEverywhere) {
             (self.left, self.is_in_doubt, self.changes_sent) = (Left::Doubt, true, self.changes_sent + 1);
         }
@@ -277,11 +401,14 @@ impl<'a> Publisher<'a> {
             }
             other => other,
         };
-        let written = || Err(Fallback::InPlace("someone else is writing to the table".into()).into());
+        let written = || Err(Fallback::Written.into());
         match action {
             Action::Prepare(lists) => {
                 parallel::map(&lists, lists.len(), |list| clickhouse.send_each(list)).into_iter().collect()
             }
+            Action::Share(statements) => cancel::shielded(|| {
+                statements.iter().try_for_each(|sql| replicated::on_cluster(clickhouse, sql))
+            }),
             Action::Edit(table, sql) => unless_denied(clickhouse.send_each(&[sql]))
                 .and_then(|()| mutations::await_edit(clickhouse, &table, attempt.state.affected.len())),
             Action::Verify(sql) => {
@@ -294,9 +421,9 @@ impl<'a> Publisher<'a> {
             Action::AwaitMerges => state::await_merges(clickhouse, &target.name),
             Action::Probe(sql) => {
                 unless_denied(cancel::shielded(|| mutations::send(prefix, || clickhouse.request(&sql))))?;
-                mutations::await_probe(clickhouse, prefix, &target.name)
+                mutations::await_probe(clickhouse, prefix, target)
             }
-            Action::Announce => cancel::shielded(|| (self.announce)(attempt.way().0)),
+            Action::Announce => cancel::shielded(|| (self.books.announce)(attempt.way().0)),
             Action::ConfirmUnwritten => {
                 match clickhouse.footprint(&target.name)?.zip(attempt.state.footprint.as_ref()) {
                     Some((now, before)) if now == *before => Ok(()),
@@ -306,7 +433,39 @@ impl<'a> Publisher<'a> {
                     _ => written(),
                 }
             }
+            Action::Change(sql) if sql.lines().any(|line| line == JOINED) => {
+                let sql = replicated::at_log_end(&sql, attempt);
+                match cancel::shielded(|| {
+                    mutations::send(prefix, || clickhouse.request(&sql).setting("max_threads", 1))
+                }) {
+                    Err(error) if server_code(&error) == Some(GUARD_FAILED) && self.has_shadow => {
+                        (self.left, self.is_in_doubt, self.changes_sent) = before;
+                        written()
+                    }
+                    other => other,
+                }
+            }
             Action::Change(sql) => cancel::shielded(|| mutations::send(prefix, || clickhouse.request(&sql))),
+            Action::ConfirmNoWrite(sql) => {
+                match replicated::confirm_no_write(clickhouse, &mut self.attempt, &sql)? {
+                    true => Ok(()),
+                    false => written(),
+                }
+            }
+            Action::DropEmptyParts => replicated::drop_empty_parts(clickhouse, attempt),
+            Action::AwaitShadows => replicated::await_shadows(clickhouse, attempt),
+            Action::CheckBlocks(partitions, commands) => {
+                let overtaken = replicated::overtaken(clickhouse, attempt, &partitions, commands)?;
+                overtaken.map_or(Ok(()), |problem| {
+                    self.left = Left::NewRows;
+                    self.drop_shadow().and(Err(problem.into()))
+                })
+            }
+            Action::AwaitReplicas => {
+                self.left = Left::NewRows;
+                replicated::await_replicas(clickhouse, attempt)
+            }
+            Action::DropShadow => self.drop_shadow(),
             Action::AwaitDelete => {
                 let awaited = mutations::await_delete(clickhouse, prefix, &target.name);
                 self.left = if awaited.as_ref().is_err_and(|error| !is_lost(error)) {
@@ -316,9 +475,7 @@ impl<'a> Publisher<'a> {
                 };
                 awaited
             }
-            Action::DeleteEverywhere => {
-                cancel::shielded(|| self.shards.delete(clickhouse, &attempt.publication))
-            }
+            Action::DeleteEverywhere => cancel::shielded(|| self.deleter.delete(clickhouse, attempt)),
             Action::NoteDeleted => {
                 self.attempt.is_deleted = true;
                 Ok(())
@@ -326,7 +483,7 @@ impl<'a> Publisher<'a> {
             Action::Count => {
                 // What follows a count is no longer a first change, whatever the server says.
                 self.changes_sent += 1;
-                recount::check(clickhouse, &self.attempt, self.count()?)
+                recount::check(clickhouse, &self.attempt, &|| self.count())
             }
             Action::Tidy(sql) => {
                 if let Err(error) = mutations::send(prefix, || clickhouse.request(&sql)) {

@@ -1,5 +1,7 @@
 //! Checking the target after rows have gone into it in place.
 
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 
 use super::checks::same_values;
@@ -10,14 +12,26 @@ use crate::problem::{Problem, ProblemKind};
 use crate::publish::{Attempt, Publication, Way};
 use crate::schema::clickhouse::table::{Engine, TableName};
 use crate::target::connection::Connection;
+use crate::target::deletes::STOP_OTHER_WRITERS;
 use crate::target::ledger::unix_seconds;
-use crate::target::mutations;
-use crate::target::shards::STOP_OTHER_WRITERS;
+use crate::target::mutations::{self, Wait};
 
-/// Fails unless the scope, in which so many rows are `found`, holds staging's.
-pub fn check(clickhouse: &Connection, attempt: &Attempt, found: u64) -> Result<()> {
+/// Fails unless the scope, whose rows `count` gives, holds staging's.
+pub fn check(clickhouse: &Connection, attempt: &Attempt, count: &dyn Fn() -> Result<u64>) -> Result<()> {
+    /// A Distributed table may read a replica that is a moment behind.
+    const CAUGHT_UP: Duration = Duration::from_secs(5);
     let publication = &attempt.publication;
     let Publication { target, staging, scope, rows: expected, .. } = publication;
+    let (mut found, started, mut wait) = (count()?, Instant::now(), Wait::new());
+    while found != *expected
+        && target.shards.is_some()
+        && target.storage().is_replicated()
+        && !target.may_shrink()
+        && started.elapsed() < CAUGHT_UP
+    {
+        wait.pause(String::new)?;
+        found = count()?;
+    }
     let agrees = found == *expected
         || (found < *expected && target.may_shrink() && agrees_once_merged(clickhouse, publication)?);
     // Where the engine folds rows, old ones that a lost delete has left may not show in a count.

@@ -7,24 +7,24 @@ use anyhow::{Context, Result};
 
 use super::failure::{Changes, cause_of};
 use super::repair::repair;
-use super::retire;
+use super::{replicated, retire};
 use crate::cancel::{self, Interrupted};
 use crate::console;
-use crate::plan::work_tables::{BASE, FINISHED, STAGING, WorkTablePrefix, drop_tables};
+use crate::plan::work_tables::{BASE, FINISHED, SHARED, STAGING, WorkTablePrefix, drop_tables};
 use crate::problem::{Problem, hint_of, is_lost};
-use crate::publish::Way;
 use crate::publish::handover::{Handover, OLD};
+use crate::publish::{Way, swap_partitions};
 use crate::row::Row;
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::{OWN_PREFIX, TableName};
 use crate::source::Source;
-use crate::target::Target;
-use crate::target::connection::query_prefix;
+use crate::target::connection::{Connection, query_prefix};
 use crate::target::ledger::{Entry, Outcome};
 use crate::target::lock::{self, Claimed, Lock};
+use crate::target::{Target, keeper_turn};
 
 /// How long a run of another scope leaves tables that their own rerun could still use.
-const KEPT_FOR_OTHERS: Duration = Duration::from_secs(24 * 3600);
+pub const KEPT_FOR_OTHERS: Duration = Duration::from_secs(24 * 3600);
 /// How long a live run may be without its lock after its connection was cut.
 const LOCK_REGAINED: Duration = Duration::from_millis(500);
 
@@ -96,7 +96,8 @@ pub fn recover(
     }
     let entries = target.ledger.read(
         &format!("run IN ({}) AND result IN ('publishing', 'ok')", quote::list(&runs)),
-        "LIMIT 1 BY run, target_database, target_table, tenant",
+        "run, target_database, target_table, tenant",
+        None,
     )?;
     let mut unfinished = HashMap::<(String, String, String), Vec<Entry>>::new();
     for entry in entries.into_iter().filter(|entry| entry.result == Outcome::Publishing) {
@@ -150,17 +151,32 @@ pub fn recover(
         true => table.age <= KEPT_FOR_OTHERS && entries_of(&table.prefix).is_none(),
         false => kept.contains(&&table.prefix),
     };
-    let dropped: Vec<&TableName> =
-        dead.iter().filter(|table| !is_kept(table)).map(|table| &table.name).collect();
+    let dropped: Vec<&Leftover> = dead.iter().filter(|table| !is_kept(table)).collect();
     if !dropped.is_empty() {
         let plural = if dropped.len() == 1 { "" } else { "s" };
         console::log(&format!("clearing {} working table{plural} of an earlier run", dropped.len()));
-        target.clickhouse.execute(&drop_tables(dropped))?;
     }
-    Ok(recovered)
+    drop_leftovers(&target.clickhouse, &dropped).map(|()| recovered)
 }
 
-fn keep_dead(target: &Target, tables: &mut Vec<Leftover>) -> Result<()> {
+pub fn drop_leftovers(clickhouse: &Connection, tables: &[&Leftover]) -> Result<()> {
+    for table in tables {
+        if table.role == keeper_turn::ROLE {
+            keeper_turn::give_up(clickhouse, &table.name)?;
+        } else if table.role.starts_with(SHARED) {
+            // A node that is down drops its own when it is back.
+            replicated::on_cluster(clickhouse, &swap_partitions::drop_shared(&table.name, &table.comment))
+                .ok();
+        }
+    }
+    if tables.is_empty() {
+        Ok(())
+    } else {
+        clickhouse.execute(&drop_tables(tables.iter().map(|table| &table.name)))
+    }
+}
+
+pub fn keep_dead(target: &Target, tables: &mut Vec<Leftover>) -> Result<()> {
     if !tables.is_empty() {
         let holders = lock::holders(&target.clickhouse)?;
         // A dead run's holds end one by one. Only that on its scopes keeps us off them, so only that counts.
@@ -168,7 +184,7 @@ fn keep_dead(target: &Target, tables: &mut Vec<Leftover>) -> Result<()> {
             .iter()
             .map(|holder| &holder.claim)
             .filter(|claim| !claim.is_turn && !claim.scopes.is_empty());
-        let alive: BTreeSet<&String> = alive.map(|claim| &claim.run).collect();
+        let alive: BTreeSet<&String> = alive.map(|claim| &claim.run).chain([&target.run]).collect();
         tables.retain(|table| !alive.contains(&table.prefix.run));
     }
     Ok(())

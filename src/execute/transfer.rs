@@ -61,7 +61,7 @@ impl Transfer<'_> {
 
     fn on_server(&self, load: &RangeLoad) -> Result<()> {
         self.source.insert(load, &|request| {
-            let request = self.labelled(request, SERVER_LOAD);
+            let request = self.labelled(request, SERVER_LOAD).followed_up();
             match self.block_rows() {
                 Some(rows) => request.setting("max_block_size", rows).setting("max_threads", 1),
                 None => request,

@@ -16,7 +16,7 @@ use super::route::Choice;
 use super::saved::plan_fingerprint;
 use super::scope::Scope;
 use super::table::TablePlan;
-use super::work_tables::{WorkTablePrefix, create_like, fingerprint};
+use super::work_tables::{WorkTablePrefix, create_as_defined, fingerprint};
 use super::{drift, ttl};
 use crate::console::number;
 use crate::problem::{Problem, ProblemKind, kind_of};
@@ -222,7 +222,16 @@ impl CopyPlan {
         let target = &self.table.target;
         match (self.way.replaces_table(), self.table.creates) {
             (true, _) => Vec::new(),
-            (false, true) => create_like(&self.table, &target.name, None, &target.comment),
+            (false, true) => {
+                let on_cluster =
+                    self.table.inspected.replicas.as_ref().map_or("", |replicas| &replicas.on_cluster);
+                vec![create_as_defined(
+                    target,
+                    &(target.name.sql() + on_cluster),
+                    &target.engine,
+                    &target.comment,
+                )]
+            }
             (false, false) => {
                 self.table.added.iter().map(|column| drift::add(&target.name, column)).collect()
             }

@@ -50,6 +50,15 @@ impl Needs {
     }
 }
 
+/// How a new table comes to be on every node.
+#[derive(Debug, Clone, Default)]
+pub struct Replicas {
+    /// With a space before it. Empty in a Replicated database.
+    pub on_cluster: String,
+    /// The engine's path and replica name, unless the server's defaults will do.
+    pub keeper: &'static [&'static str],
+}
+
 /// By the name of the source column.
 pub type Probed = HashMap<String, Needs>;
 

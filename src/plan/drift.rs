@@ -72,7 +72,7 @@ pub fn find(plan: &TablePlan) -> Vec<Drift> {
     let (options, table) = (&plan.inspected.options, &plan.target.name);
     let mut found = Vec::new();
     if plan.creates {
-        let fix = create_as_defined(&plan.target, table, &plan.target.engine, &plan.target.comment);
+        let fix = create_as_defined(&plan.target, &table.sql(), &plan.target.engine, &plan.target.comment);
         let missing = Drift::new(plan, None, DriftKind::MissingTable, "no such table in ClickHouse".into());
         let advice = Some("or let `clickferry copy` create it, with types that suit the values present");
         return vec![Drift { fix: Some(fix), advice, ..missing }];

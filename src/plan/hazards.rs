@@ -12,7 +12,7 @@ use super::scope::Scope;
 use super::table::TablePlan;
 use crate::console::{number, rows};
 use crate::problem::Problem;
-use crate::publish::{Way, removal};
+use crate::publish::removal;
 use crate::schema::clickhouse::table::{ClickhouseServer, Filling, TargetColumn};
 use crate::schema::clickhouse::{quote, syntax};
 use crate::schema::mysql::table::{SourceColumn, System};
@@ -339,7 +339,7 @@ pub fn rewritten_rows(copy: &CopyPlan, server: &ClickhouseServer) -> u64 {
         true => TargetState { stored_rows, old_rows, ..TargetState::default() }.masks_would_pile_up(),
         false => old_rows > 0 && target.engine.partition_by.is_none(),
     };
-    if copy.way == Way::Swap && rewrites { stored_rows.saturating_sub(old_rows) } else { 0 }
+    if copy.way.clones() && rewrites { stored_rows.saturating_sub(old_rows) } else { 0 }
 }
 
 /// Staging and rewritten rows need room beside the old rows. Without rows in the target to go by,

@@ -9,12 +9,13 @@ use super::insert::{Insert, RangeLoad};
 use super::moment::Method;
 use super::program::Statement;
 use super::scope::Scope;
+use super::sharding;
 use super::table::TablePlan;
 use super::work_tables::{
     FINISHED, STAGING, WorkTablePrefix, alter, attach_all, create_like, drop_tables, plain_engine,
     unmerged_engine,
 };
-use crate::schema::clickhouse::table::{ClickhouseServer, TableName};
+use crate::schema::clickhouse::table::{ClickhouseServer, TableName, TargetTable};
 use crate::schema::mysql::select::{Condition, Select};
 use crate::schema::wrapped;
 use crate::source::Access;
@@ -96,7 +97,10 @@ impl Loading {
     }
 
     fn is_resumable(&self) -> bool {
-        self.identity.is_some() && self.method.is_resumable() && self.reading.ranges.len() > 1
+        self.identity.is_some()
+            && self.method.is_resumable()
+            && self.reading.ranges.len() > 1
+            && self.table.target.on_each_shard().is_none()
     }
 
     /// Whether the load writes small parts and leaves them unmerged. ClickHouse then writes while it
@@ -119,6 +123,7 @@ impl Loading {
             return create_like(&self.table, table, None, &target.comment);
         }
         let engine = if self.writes_small_parts() { unmerged_engine(target) } else { plain_engine(target) };
+        let engine = sharding::engine(target, table).unwrap_or(engine);
         let label = self.identity.clone().filter(|_| self.is_resumable() && !is_staging).map(|plan| {
             let (ranges, expected_rows) =
                 (self.reading.ranges.clone(), self.reading.estimated_rows.unwrap_or(0));
@@ -151,7 +156,8 @@ impl Loading {
             "1" => "count()".into(),
             scope => format!("countIf({scope})"),
         };
-        let is_partitioned = self.table.target.engine.partition_by.is_some();
+        let target = &self.table.target;
+        let is_partitioned = target.on_each_shard().unwrap_or(target).engine.partition_by.is_some();
         let partitions =
             if is_partitioned { "groupUniqArray(_partition_id)" } else { "if(count() > 0, ['all'], [])" };
         self.scope.per_tenant(&format!("count(), {in_scope}, toJSONString({partitions})"), &table.sql())
@@ -159,20 +165,48 @@ impl Loading {
 
     /// Creates staging, or a table to delete from, and links the parts of each piece into it, given
     /// the ids of its partitions.
-    pub fn link<'a>(
+    pub fn link(
         &self,
         into: &TableName,
-        pieces: impl IntoIterator<Item = (&'a TableName, &'a [String])>,
+        pieces: &[(&TableName, &[String])],
         server: &ClickhouseServer,
     ) -> Vec<String> {
-        let commands =
-            pieces.into_iter().flat_map(|(piece, partitions)| attach_all(piece, partitions, server));
+        let target = &self.table.target;
+        if target.on_each_shard().is_some() {
+            return self.create(into, 0);
+        }
+        let commands = pieces.iter().flat_map(|(piece, partitions)| attach_all(piece, partitions, server));
         // A delete in any other would wait for its merges.
         let create = match *into == self.staging() {
             true => self.create(into, 0),
-            false => create_like(&self.table, into, Some(&unmerged_engine(&self.table.target)), ""),
+            false => create_like(&self.table, into, Some(&unmerged_engine(target)), ""),
         };
         create.into_iter().chain(alter(into, commands.collect())).collect()
+    }
+
+    /// The same for the part of the shard that holds `local`.
+    pub fn link_parts(
+        &self,
+        local: &TargetTable,
+        into: &TableName,
+        pieces: &[(&TableName, &[String])],
+        server: &ClickhouseServer,
+    ) -> Vec<String> {
+        let commands = pieces
+            .iter()
+            .flat_map(|(piece, partitions)| attach_all(&sharding::part_of(piece), partitions, server));
+        let create = sharding::create_part(local, into, *into == self.staging());
+        [create].into_iter().chain(alter(&sharding::part_of(into), commands.collect())).collect()
+    }
+
+    /// Drops the tables of a finished load. Without SYNC the server keeps their files for eight minutes,
+    /// in which the many tables of a run could fill its disk.
+    pub fn drop(&self, tables: &[&TableName], server: &ClickhouseServer) -> String {
+        const WORTH_A_WAIT: u64 = 16 << 20;
+        let bytes =
+            self.reading.estimated_bytes.max(if self.is_exact { self.table.target.total_bytes } else { 0 });
+        drop_tables(tables.iter().copied())
+            + if server.drops_at_once && bytes > WORTH_A_WAIT { " SYNC" } else { "" }
     }
 
     /// The statements of a load in which nothing is tried twice, and the one that clears up after it.
@@ -182,6 +216,7 @@ impl Loading {
         server: &ClickhouseServer,
     ) -> (Vec<Statement>, Statement) {
         let (ranges, mut statements, mut tables) = (&self.reading.ranges, Vec::new(), Vec::new());
+        let local = self.table.target.on_each_shard();
         if self.method != Method::ByKey && !self.insert.checks_itself() {
             let count = Select::count(self.table.source(), &self.scope.source).sql();
             statements.push(Statement::in_mysql(count).about(self.method.intent()));
@@ -195,10 +230,14 @@ impl Loading {
             let piece = self.piece(range, 0);
             let (load, finished) = (self.load(range, &piece), self.mark_finished(&piece));
             let insert = load.mount.map_or(vec![load.insert.clone()], |mount| mount.around(load.insert));
-            let mut all = Statement::list(self.create(&piece, range));
+            let part = local.map(|local| sharding::create_part(local, &piece, true));
+            let mut all = Statement::list(part.into_iter().chain(self.create(&piece, range)));
             all.extend(load.select.map(Statement::in_mysql));
             all.extend(Statement::list(insert.into_iter().chain(finished.clone().map(|(_, rename)| rename))));
             all[0].comment = match range {
+                0 if local.is_some() => {
+                    format!("Load range 1 of {}. The first table is made on each shard.", ranges.len())
+                }
                 0 => format!("Load range 1 of {}.", ranges.len()),
                 1 => format!(
                     "Load the others in the same way: {}",
@@ -211,13 +250,16 @@ impl Loading {
             tables.push(finished.map_or(piece, |(name, _)| name));
         }
         if tables != [self.staging()] {
-            let link = self.link(&self.staging(), tables.iter().map(|piece| (piece, partitions)), server);
+            let (staging, pieces) =
+                (self.staging(), Vec::from_iter(tables.iter().map(|piece| (piece, partitions))));
+            let parts = local.map(|local| self.link_parts(local, &staging, &pieces, server));
+            let link = [parts.unwrap_or_default(), self.link(&staging, &pieces, server)].concat();
             statements.extend(Statement::group("Link the ranges into one staging table.", link));
             tables.push(self.staging());
         }
         if self.is_checksummed {
             statements.extend(Statement::group("Check that the checksums match.", []));
         }
-        (statements, Statement::new(drop_tables(&BTreeSet::from_iter(tables))))
+        (statements, Statement::new(self.drop(&Vec::from_iter(BTreeSet::from_iter(&tables)), server)))
     }
 }

@@ -19,6 +19,7 @@ pub mod route;
 pub mod rules;
 pub mod saved;
 pub mod scope;
+pub mod sharding;
 pub mod sync;
 pub mod table;
 pub mod ttl;

@@ -94,8 +94,10 @@ impl Program {
         checks.extend(plan.table.target.storage().folds().then_some(Check::Folding));
         let mut steps = vec![Step::Load(Box::new(loading))];
         steps.extend(checks.into_iter().map(Step::Check));
-        // The lock on a whole table has kept all other runs out already.
-        steps.extend(plan.scope.tenant().map(|_| Step::TakeTurn));
+        // The lock on a whole table has kept all other runs out already, unless the table was missing, and its servers unknown.
+        steps.extend(
+            (plan.scope.tenant().is_some() || plan.table.target.is_clustered()).then_some(Step::TakeTurn),
+        );
         steps.extend([Step::Check(Check::Schemas), Step::Publish(Box::new(publication))]);
         Self { plan: plan.clone(), steps }
     }
@@ -128,7 +130,17 @@ impl Program {
                 }
                 Step::TakeTurn => statements
                     .extend(Statement::group("Wait until no other run publishes into this table.", [])),
-                Step::Publish(_) => statements.extend(attempt.into_iter().flat_map(Attempt::statements)),
+                Step::Publish(publication) => {
+                    let sharded = publication.target.on_each_shard().map(|_| {
+                        Statement::group("Each shard links its part into a staging table of its own, and publishes that side by side\nwith the others. None changes its table until all are ready. This is the first shard:", [])
+                    });
+                    statements.extend(
+                        sharded
+                            .into_iter()
+                            .flatten()
+                            .chain(attempt.into_iter().flat_map(Attempt::statements)),
+                    )
+                }
             }
         }
         statements.extend(clearing);

@@ -78,6 +78,12 @@ fn exact_on_server(
     if servers.clickhouse.has_mysql_query() {
         return Ok(Transport::Statement);
     }
+    if servers.clickhouse.is_cloud {
+        let version = &servers.clickhouse.version;
+        return Err(needs_direct(format!(
+            "ClickHouse {version} reads MySQL through a temporary table, which only one of this service's replicas would have"
+        )));
+    }
     // Such a date is refused, never changed, so this too is worth a try.
     let clamps_dates =
         |column: &&ColumnPlan| column.lossy == Some(Lossy::Clamp) && column.rule.wire == Wire::Clock;

@@ -42,6 +42,8 @@ pub struct Inspected {
     pub options: TableOptions,
     pub target_name: TableName,
     pub existing: Option<TargetTable>,
+    /// Set where a missing table is to be created on several servers.
+    pub replicas: Option<create::Replicas>,
     /// Tables of the target's name in other ClickHouse databases that may be meant instead, with their rows.
     pub namesakes: Vec<(TableName, Option<u64>)>,
 }
@@ -225,7 +227,13 @@ impl TablePlan {
                 let offered = inspected.offered();
                 let tenant = tenant.and_then(|tenant| offered.iter().find(|column| column.sql == tenant.sql));
                 let tenant = tenant.map(|column| column.name.as_str());
-                (create::table(&inspected.target_name, &inspected.source, new, tenant, &options)?, Vec::new())
+                let mut target =
+                    create::table(&inspected.target_name, &inspected.source, new, tenant, &options)?;
+                if let Some(replicas) = inspected.replicas.as_ref().filter(|_| !target.engine.is_replicated())
+                {
+                    target.engine = target.engine.replicated(replicas.keeper);
+                }
+                (target, Vec::new())
             }
         };
         let mut plan = Self {

@@ -10,7 +10,9 @@ use sha2::{Digest, Sha256};
 use super::drift;
 use super::table::TablePlan;
 use crate::schema::clickhouse::quote;
-use crate::schema::clickhouse::table::{ClickhouseServer, Engine, OWN_PREFIX, TableName, TargetTable};
+use crate::schema::clickhouse::table::{
+    ClickhouseServer, Engine, MASKED, OWN_PREFIX, TableName, TargetTable,
+};
 use crate::schema::wrapped;
 
 const WHOLE: &str = "all";
@@ -33,6 +35,8 @@ pub struct WorkTablePrefix {
 pub const STAGING: &str = "staging";
 pub const FINISHED: &str = "done";
 pub const BASE: &str = "base";
+/// A table that is on all nodes of the cluster which its comment names.
+pub const SHARED: &str = "shared";
 
 impl WorkTablePrefix {
     pub fn new(database: &str, target: &TableName, tenants: &[String], run: &str) -> Self {
@@ -101,7 +105,7 @@ fn engine(target: &TargetTable, merges: bool) -> Engine {
     ];
     // A part that was written without the TTL would not expire in the target. So the TTL stays,
     // and the merges that would apply it are off.
-    let ttl = keyed.ttl.clone().filter(|_| !keyed.is_replicated());
+    let ttl = keyed.ttl.clone();
     if ttl.is_some() || !merges {
         ours.extend([
             "max_number_of_merges_with_ttl_in_pool = 0",
@@ -119,11 +123,10 @@ fn engine(target: &TargetTable, merges: bool) -> Engine {
     ];
     // The catalog masks the arguments of an inline disk. Only a table that takes over the target's
     // engine gets that disk too, so for any other engine the working tables go to the default disk.
-    let is_masked = |setting: &String| setting.contains("'[HIDDEN]'");
-    let inherits = keyed.name == "MergeTree" && keyed.settings.iter().any(is_masked);
+    let inherits = keyed.name == "MergeTree" && keyed.has_masked_setting();
     let is_kept = |setting: &String| {
         let name = setting.split(' ').next().unwrap_or_default();
-        !is_masked(setting)
+        !setting.contains(MASKED)
             && !ours.iter().any(|own| own.starts_with(name))
             && !foreign.iter().any(|prefix| name.starts_with(prefix))
     };
@@ -158,11 +161,10 @@ pub fn create_as(name: &str, like: &TableName, engine: Option<&Engine>, comment:
 }
 
 /// Creates `name` with the columns of a table that we define.
-pub fn create_as_defined(target: &TargetTable, name: &TableName, engine: &Engine, comment: &str) -> String {
+pub fn create_as_defined(target: &TargetTable, name: &str, engine: &Engine, comment: &str) -> String {
     let columns: Vec<String> = target.columns.iter().map(|column| column.definition()).collect();
     format!(
-        "CREATE TABLE IF NOT EXISTS {} (\n  {}\n) {}{}",
-        name.sql(),
+        "CREATE TABLE IF NOT EXISTS {name} (\n  {}\n) {}{}",
         columns.join(",\n  "),
         engine.sql(),
         commented(comment)
@@ -178,7 +180,12 @@ pub fn create_like(
     comment: &str,
 ) -> Vec<String> {
     if plan.creates {
-        return vec![create_as_defined(&plan.target, name, engine.unwrap_or(&plan.target.engine), comment)];
+        return vec![create_as_defined(
+            &plan.target,
+            &name.sql(),
+            engine.unwrap_or(&plan.target.engine),
+            comment,
+        )];
     }
     let create = create_as(&name.sql(), &plan.target.name, engine, comment);
     [create].into_iter().chain(plan.added.iter().map(|column| drift::add(name, column))).collect()

@@ -1,9 +1,20 @@
-//! Delete, then insert: for a target that lives on several servers, or whose views are to get the rows.
+//! Delete, then insert: for a target whose views are to get the rows, a Replicated one that others write
+//! to, or a Distributed one whose shards cannot publish by themselves.
 
 use super::{Action, Attempt, Publication, Task, in_place, task};
 use crate::schema::clickhouse::quote;
 
 pub const MEANWHILE: &str = "readers see the rows missing meanwhile, and after a crash until the rerun";
+
+/// How a delete reaches the shards of a Distributed table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// We send it to each of `shard_urls`.
+    Directly,
+    OnCluster,
+    /// A Replicated database sends it on.
+    ByDatabase,
+}
 
 pub fn tasks(attempt: &Attempt) -> Vec<Task> {
     let Attempt { publication, state, .. } = attempt;
@@ -13,36 +24,45 @@ pub fn tasks(attempt: &Attempt) -> Vec<Task> {
     if attempt.is_deleted && !target.views.is_empty() {
         return vec![announce, task("", Action::Change(insert_missing(publication))), count];
     }
-    let probes = !target.is_clustered() && state.old_rows > 0;
-    // A replica may not have fetched every part yet, so its count proves nothing.
-    let deletes = state.old_rows > 0 || target.storage().is_replicated();
+    let probes = target.shards.is_none() && state.old_rows > 0;
+    // A count proves nothing on a replica that may not have fetched every part yet.
+    let is_current = state.replication.as_ref().is_some_and(|seen| seen.ours.is_some());
+    let deletes = state.old_rows > 0 || (target.is_clustered() && !is_current);
+    let because = attempt.way().1.map(|why| format!(", because {why}:\n")).unwrap_or(": ".into());
     let mut tasks = Vec::from_iter(probes.then(|| in_place::probe(attempt, false)));
     tasks.push(announce);
     tasks.extend(
-        deletes.then(|| task(format!("Delete, then insert: {MEANWHILE}."), Action::DeleteEverywhere)),
+        deletes.then(|| task(format!("Delete, then insert{because}{MEANWHILE}."), Action::DeleteEverywhere)),
     );
-    tasks.extend([task("", Action::NoteDeleted), task("", Action::Change(publication.insert())), count]);
+    let alive = if target.is_clustered() {
+        format!("\n  WHERE ({}) = 0", attempt.sign_of_life)
+    } else {
+        String::new()
+    };
+    tasks.extend([
+        task("", Action::NoteDeleted),
+        task("", Action::Change(publication.insert() + &alive)),
+        count,
+    ]);
     tasks
 }
 
-/// Shards do not have our staging table. One that we reach ourselves checks instead that our
-/// statement `sign_of_life` still runs there.
-pub fn delete(publication: &Publication, sign_of_life: Option<&str>) -> String {
-    let alive = |id: &str| {
-        let id = quote::text(id);
-        format!(
-            "SELECT throwIf(count() = 0, 'this run has gone') FROM system.processes WHERE query_id = {id}"
-        )
-    };
-    let (table, guard) = match (&publication.target.shards, sign_of_life) {
-        (None, _) => (publication.target.name.sql(), Some(publication.guard())),
-        (Some(shards), Some(id)) => (shards.local.sql(), Some(alive(id))),
-        (Some(shards), None) => {
-            (format!("{} ON CLUSTER {}", shards.local.sql(), quote::name(&shards.cluster)), None)
+/// Other servers have no staging table to check. One that we reach ourselves checks that we still hold a lock there.
+pub fn delete(Attempt { publication, reach, sign_of_life, .. }: &Attempt) -> String {
+    let target = &publication.target;
+    let (table, guards) = match (&target.shards, reach) {
+        (None, _) if target.is_clustered() => {
+            (target.name.sql(), vec![publication.guard(), sign_of_life.clone()])
         }
+        (None, _) => (target.name.sql(), vec![publication.guard()]),
+        (Some(shards), Reach::Directly) => (shards.local.sql(), vec![sign_of_life.clone()]),
+        (Some(shards), Reach::OnCluster) => {
+            (format!("{} ON CLUSTER {}", shards.local.sql(), quote::name(&shards.cluster)), Vec::new())
+        }
+        (Some(shards), Reach::ByDatabase) => (shards.local.sql(), Vec::new()),
     };
-    let guard = guard.map(|guard| format!("\n    AND ({guard}) = 0")).unwrap_or_default();
-    format!("ALTER TABLE {table} DELETE WHERE {}{guard}", publication.marked(&publication.scope))
+    let guards: String = guards.iter().map(|guard| format!("\n    AND ({guard}) = 0")).collect();
+    format!("ALTER TABLE {table} DELETE WHERE {}{guards}", publication.marked(&publication.scope))
 }
 
 /// Inserts those of staging's rows that the target lacks.

@@ -6,6 +6,7 @@ pub mod in_place;
 pub mod partitions;
 pub mod removal;
 pub mod swap;
+pub mod swap_partitions;
 pub mod versions;
 pub mod whole_table;
 
@@ -26,6 +27,11 @@ use crate::schema::clickhouse::table::{ClickhouseServer, TableName, TargetTable}
 use crate::target::mutations::MUTATION_MARK;
 use crate::target::state::TargetState;
 
+/// Joins two statements. They run one after the other if the request has one thread.
+pub const JOINED: &str = "PARALLEL WITH";
+pub const WRITTEN: &str = "someone else is writing to the table";
+pub const FIRE_OR_DETACH: &str = "use --views fire, or detach the views meanwhile";
+
 /// The ledger stores these names.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -34,6 +40,8 @@ pub enum Way {
     Exchange,
     ReplacePartition,
     Swap,
+    /// The swap of a Replicated table.
+    SwapPartitions,
     /// In place, where there is no old row.
     Attach,
     #[serde(rename = "delete-attach")]
@@ -43,7 +51,8 @@ pub enum Way {
 }
 
 impl Way {
-    /// The way for a copy. Where that is [`Way::Swap`], the target's state has the last word.
+    /// The way for a copy. Where that is a swap, the target's state has the last word.
+    /// Where each shard publishes its own rows, it is their way.
     pub fn choose(plan: &TablePlan, scope: &Scope, views: Option<Views>) -> Result<Self, Problem> {
         let (target, old) = (&plan.target, plan.inspected.existing.as_ref());
         let feeds_views = old.is_some_and(|old| !old.views.is_empty());
@@ -81,10 +90,11 @@ impl Way {
                 &alter_everywhere(target),
             );
         }
-        if feeds_views && views == Some(Views::Skip) && target.is_clustered() {
+        let stored = target.on_each_shard().unwrap_or(target);
+        if feeds_views && views == Some(Views::Skip) && stored.shards.is_some() {
             return refuse(
                 "lives on several servers, so rows reach it by INSERT, which always fires views",
-                "use --views fire, or detach the views meanwhile",
+                FIRE_OR_DETACH,
             );
         }
         if feeds_views && plan.creates && views != Some(Views::Skip) {
@@ -94,12 +104,27 @@ impl Way {
             );
         }
         Ok(match scope.tenant() {
-            _ if target.is_clustered() || (feeds_views && views != Some(Views::Skip)) => Self::DeleteInsert,
+            _ if stored.shards.is_some() || (feeds_views && views != Some(Views::Skip)) => Self::DeleteInsert,
+            None if target.is_clustered() => Self::ReplacePartition,
             None if old.is_none() => Self::Rename,
             None => Self::Exchange,
-            Some(tenant) if partitions::suits(target, tenant) => Self::ReplacePartition,
-            Some(_) => Self::Swap,
+            Some(tenant) if partitions::suits(stored, tenant) => Self::ReplacePartition,
+            Some(_) => Self::for_any_rows(target),
         })
+    }
+
+    /// The swap that suits the table.
+    pub fn for_any_rows(target: &TargetTable) -> Self {
+        if target.on_each_shard().unwrap_or(target).engine.is_replicated() {
+            Self::SwapPartitions
+        } else {
+            Self::Swap
+        }
+    }
+
+    /// Whether it takes the old rows out of a clone of the target.
+    pub fn clones(self) -> bool {
+        matches!(self, Self::Swap | Self::SwapPartitions)
     }
 
     /// Whether staging itself becomes the target, and so has its exact definition.
@@ -109,7 +134,10 @@ impl Way {
 
     /// Whether a run that dies in it can leave the scope neither old nor new.
     pub fn can_be_half_done(self) -> bool {
-        matches!(self, Self::ReplacePartition | Self::Attach | Self::InPlace | Self::DeleteInsert)
+        matches!(
+            self,
+            Self::ReplacePartition | Self::SwapPartitions | Self::Attach | Self::InPlace | Self::DeleteInsert
+        )
     }
 
     /// What a user cannot publish without, on a target that exists.
@@ -198,8 +226,12 @@ pub struct Attempt {
     pub may_mask: bool,
     /// Whether no old row is left, so that any row in the scope is staging's.
     pub is_deleted: bool,
-    /// Whether we reach each shard ourselves.
-    pub has_shard_urls: bool,
+    /// False once a shadow on all replicas has failed.
+    pub may_share: bool,
+    /// How a delete reaches the shards of a Distributed table.
+    pub reach: delete_insert::Reach,
+    /// A query that fails once this run has gone.
+    pub sign_of_life: String,
 }
 
 /// A step of publishing, with what it is for.
@@ -211,6 +243,8 @@ pub struct Task {
 pub enum Action {
     /// Lists of statements that leave the target's rows alone. The lists run side by side.
     Prepare(Vec<Vec<String>>),
+    /// Statements that create a table on all nodes of a cluster.
+    Share(Vec<String>),
     /// A mutation of one of our own tables, which is waited for.
     Edit(TableName, String),
     /// A query that gives 1 if the shadow holds what it should.
@@ -223,6 +257,8 @@ pub enum Action {
     Announce,
     /// Gives the swap up if the target has changed since it was observed.
     ConfirmUnwritten,
+    /// The same for a Replicated table, by a query that gives 1 if it has not.
+    ConfirmNoWrite(String),
     /// A statement that changes the target. It names a working table, so that it cannot act late.
     Change(String),
     /// From here on no old row is left.
@@ -235,6 +271,16 @@ pub enum Action {
     Count,
     /// A mutation that leaves the rows as readers see them. It is not waited for, and a refusal is only noted.
     Tidy(String),
+    /// Drops the parts that a rewrite has left empty in a shadow. In the target they would take block numbers, and vanish.
+    DropEmptyParts,
+    /// Gives the other replicas a moment to have all of a shared shadow.
+    AwaitShadows,
+    /// Fails if a write was replaced along with the old rows of these partitions, by so many commands.
+    CheckBlocks(Vec<String>, u64),
+    /// Gives the other replicas a moment to show the new rows, and names those that do not.
+    AwaitReplicas,
+    /// Drops the shadow of [`Way::SwapPartitions`].
+    DropShadow,
     /// Waits for the old table's last writer, carries over what came late, and drops it.
     Retire,
 }
@@ -248,25 +294,51 @@ pub fn prepare(purpose: &str, statements: impl IntoIterator<Item = String>) -> T
 }
 
 impl Attempt {
-    /// The way that this try takes. Where that is in place for want of a swap, also the reason.
+    /// The way that this try takes. Where that is a worse one for want of a swap, also the reason.
     pub fn way(&self) -> (Way, Option<String>) {
         let is_one_step = self.server.attaches_all_at_once() || self.publication.partitions.len() < 2;
         match (self.publication.way, swap::obstacle(self)) {
             (Way::Swap, _) if self.state.affected.is_empty() && is_one_step => (Way::Attach, None),
             (Way::Swap, Some(why)) => (Way::InPlace, Some(why)),
+            (Way::SwapPartitions, _) => match swap_partitions::obstacle(self) {
+                Some(why) => (Way::DeleteInsert, Some(why)),
+                None => (Way::SwapPartitions, None),
+            },
             (way, _) => (way, None),
         }
     }
 
     pub fn tasks(&self) -> Vec<Task> {
-        match self.way().0 {
+        let mut tasks = match self.way().0 {
             Way::Rename | Way::Exchange => whole_table::tasks(self),
             Way::ReplacePartition => partitions::tasks(self),
             Way::Swap => swap::tasks(self),
             Way::Attach | Way::InPlace => in_place::tasks(self),
             Way::DeleteInsert => delete_insert::tasks(self),
             Way::Versions => versions::tasks(self),
+            Way::SwapPartitions => return swap_partitions::tasks(self),
+        };
+        tasks.extend(self.state.replication.iter().map(|_| task("", Action::AwaitReplicas)));
+        tasks
+    }
+
+    /// A change of a Replicated table, which does not run unless this run still lives and `condition` holds.
+    /// An ALTER of partitions takes no condition. So an INSERT of no row, whose own is tested first, goes
+    /// with it in one request.
+    fn only_if(&self, condition: Option<&str>, change: String) -> String {
+        let Publication { target, staging, .. } = &self.publication;
+        let Some(column) = target.carried().find(|column| column.is_stored()) else { return change };
+        if !(target.engine.is_replicated() && self.server.joins_statements()) {
+            return change;
         }
+        let (staging, column) = (staging.sql(), quote::name(&column.name));
+        let condition = condition
+            .map(|holds| format!("\n  + (SELECT throwIf(NOT ({holds}), '{WRITTEN}'))"))
+            .unwrap_or_default();
+        format!(
+            "INSERT INTO {staging} ({column})\n  SELECT {column} FROM {staging}\n  WHERE ({}){condition} > 0\n{JOINED}\n{change}",
+            self.sign_of_life
+        )
     }
 
     /// The exchange of tables that this try makes, if it makes one.
@@ -298,8 +370,7 @@ impl Attempt {
 
     fn has_large_partitions(&self) -> bool {
         let (target, rows) = (&self.publication.target, self.state.stored_rows);
-        let row_bytes = target.total_bytes.checked_div(target.total_rows.unwrap_or(0)).unwrap_or(0);
-        removal::is_large(rows, rows * row_bytes)
+        removal::is_large(rows, rows * target.row_bytes())
     }
 
     /// For a dry run. The branch that a swap falls back on is marked as conditional.
@@ -329,12 +400,9 @@ impl Attempt {
         match action {
             Action::Prepare(lists) => lists.concat(),
             Action::Edit(_, sql) | Action::Probe(sql) | Action::Change(sql) | Action::Tidy(sql) => vec![sql],
-            Action::DeleteEverywhere => {
-                vec![delete_insert::delete(
-                    &self.publication,
-                    self.has_shard_urls.then_some("<a query of this run>"),
-                )]
-            }
+            Action::Share(statements) => statements,
+            Action::DeleteEverywhere => vec![delete_insert::delete(self)],
+            Action::DropShadow => swap_partitions::drop_shadow(self),
             Action::Retire => {
                 self.handover().map(|handover| handover.retirement(&self.server)).unwrap_or_default()
             }

@@ -14,12 +14,14 @@ use crate::schema::clickhouse::table::{Filling, TableName};
 use crate::schema::wrapped;
 use crate::target::state::lineage;
 
+pub const LACKS_A_GRANT: &str =
+    "the ClickHouse user lacks a grant that the swap needs (`clickferry doctor` prints it)";
+pub const TAKE_OUT: &str = "Take the old rows out of the partitions that hold them.";
+
 /// Why the target must be published into in place, if it must.
 pub fn obstacle(Attempt { publication, state, swap_failed, .. }: &Attempt) -> Option<String> {
     let Some(footprint) = state.footprint.as_ref().filter(|_| state.may_swap) else {
-        return Some(
-            "the ClickHouse user lacks a grant that the swap needs (`clickferry doctor` prints it)".into(),
-        );
+        return Some(LACKS_A_GRANT.into());
     };
     let found = [
         (!state.is_atomic, "its database, or the work database, is not Atomic"),
@@ -84,23 +86,22 @@ fn copies_other_rows(attempt: &Attempt) -> bool {
 }
 
 fn without_old_rows(attempt: &Attempt, base: &TableName, edit: &TableName) -> Vec<Task> {
-    const PURPOSE: &str = "Take the old rows out of the partitions that hold them.";
     let Attempt { publication: Publication { target, scope, .. }, state, .. } = attempt;
     if copies_other_rows(attempt) {
         let ids = wrapped(state.affected.iter().map(|id| quote::text(id)).chain(["''".into()]), "    ");
         let others =
             format!("{}\n  WHERE _partition_id IN ({ids})\n    AND NOT ifNull({scope}, 0)", base.sql());
-        return vec![prepare(PURPOSE, [target.carry(edit, &target.carried_names(), &others)])];
+        return vec![prepare(TAKE_OUT, [target.carry(edit, &target.carried_names(), &others)])];
     }
     let mutation = format!("ALTER TABLE {}\n  {}", edit.sql(), edit_command(attempt));
     vec![
-        prepare(PURPOSE, alter(edit, attach(base, &state.affected))),
+        prepare(TAKE_OUT, alter(edit, attach(base, &state.affected))),
         task("", Action::Edit(edit.clone(), mutation)),
     ]
 }
 
 /// A mask, or else a rewrite without the old rows and without those masked before.
-fn edit_command(attempt: &Attempt) -> String {
+pub fn edit_command(attempt: &Attempt) -> String {
     let masks = attempt.masks_large_partitions();
     let earlier = if !masks && attempt.state.masked_rows > 0 { ",\n  APPLY DELETED MASK" } else { "" };
     format!("{} WHERE {}{earlier}", removal::verb(masks), attempt.publication.scope)

@@ -74,7 +74,9 @@ pub fn summary(plan: &CopyPlan) -> Vec<String> {
         (
             "create",
             if table.creates {
-                format!("{target} {}", table.target.engine.sql().replace("\n ", ""))
+                let on_cluster =
+                    table.inspected.replicas.as_ref().map_or("", |replicas| &replicas.on_cluster);
+                format!("{target}{on_cluster} {}", table.target.engine.sql().replace("\n ", ""))
             } else {
                 String::new()
             },
@@ -137,11 +139,12 @@ pub fn not_found(plan: &CopyPlan, source_rows: &[u64]) -> Option<String> {
 /// Says what readers could see, unless that was only the old rows and then the new.
 pub fn publishing(published: Option<&Published>) -> Option<String> {
     let text = match published? {
+        Published { way: Way::DeleteInsert, in_place_because, .. } => {
+            let because = in_place_because.as_ref().map(|why| format!(", because {why}")).unwrap_or_default();
+            format!("by delete, then insert{because}; readers can see the rows missing meanwhile")
+        }
         Published { in_place_because: Some(why), .. } => {
             format!("in place, because {why}; {}", in_place::MEANWHILE)
-        }
-        Published { way: Way::DeleteInsert, .. } => {
-            "by delete, then insert; readers can see the rows missing meanwhile".into()
         }
         _ => return None,
     };

@@ -18,6 +18,7 @@ use crate::plan::options::{Allowed, Route, TableOptions};
 use crate::plan::route::Choice;
 use crate::plan::scope::{Scope, Tenant};
 use crate::plan::table::{Inspected, TablePlan};
+use crate::publish::delete_insert::Reach;
 use crate::publish::{Attempt, Publication, Way};
 use crate::schema::clickhouse::table::{
     ClickhouseServer, Engine, Filling, TableName, TargetColumn, TargetTable,
@@ -28,6 +29,7 @@ use crate::schema::mysql::select::Condition;
 use crate::schema::mysql::table::{Dialect, Index, SourceColumn, SourceTable, System};
 use crate::schema::mysql::types::SourceType;
 use crate::source::{Access, SourcePlace};
+use crate::target::replicas::{Replica, Replication, Writes};
 use crate::target::state::{Footprint, Partition, TargetState};
 
 const MONTHLY: &str = "MergeTree PARTITION BY toYYYYMM(day) ORDER BY id";
@@ -48,6 +50,7 @@ fn server() -> ClickhouseServer {
         wide_dates: false,
         drops_at_once: true,
         threads: 2,
+        ..ClickhouseServer::default()
     }
 }
 
@@ -109,6 +112,7 @@ fn plan(engine: Option<&str>, tenants: &[&str], route: Route) -> CopyPlan {
         options: TableOptions::default(),
         target_name: TableName::new("analytics", "orders"),
         existing: engine.map(target),
+        replicas: None,
         namesakes: Vec::new(),
     };
     let (allowed, servers) =
@@ -193,7 +197,9 @@ fn dry_run(plan: CopyPlan, state: TargetState) -> String {
         swap_failed: None,
         may_mask: true,
         is_deleted: false,
-        has_shard_urls: false,
+        may_share: true,
+        reach: Reach::OnCluster,
+        sign_of_life: "<this run holds its lock>".into(),
     };
     let statements = program.statements(Some(&attempt), &server());
     Script::of_copy(Preview { plan, rows, statements }).text()
@@ -227,10 +233,28 @@ fn a_tenant_that_is_a_partition() {
     insta::assert_snapshot!(dry_run(plan(Some(engine), &["42"], Route::Stream), state));
 }
 
+fn replicated(holds_only_ours: bool) -> String {
+    let engine = "ReplicatedMergeTree('/tables/orders', '{replica}') PARTITION BY toYYYYMM(day) ORDER BY id";
+    let replication = Replication {
+        ours: Some(Replica::default()),
+        writes: Some(Writes { digest: "7".into(), ..Writes::default() }),
+        holds_only_ours,
+        cluster: Some(("main".into(), false)),
+    };
+    dry_run(
+        plan(Some(engine), &["42"], Route::Stream),
+        TargetState { replication: Some(replication), ..quiet() },
+    )
+}
+
 #[test]
 fn a_replicated_table() {
-    let engine = "ReplicatedMergeTree('/tables/orders', '{replica}') ORDER BY id";
-    insta::assert_snapshot!(dry_run(plan(Some(engine), &["42"], Route::Stream), quiet()));
+    insta::assert_snapshot!(replicated(true));
+}
+
+#[test]
+fn a_replicated_table_with_another_writer() {
+    insta::assert_snapshot!(replicated(false));
 }
 
 #[test]

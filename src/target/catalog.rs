@@ -99,7 +99,7 @@ fn table(row: &Row) -> Result<TargetTable> {
         ("Distributed", [cluster, database, table, ..]) => {
             let database = Some(syntax::unquote(database)).filter(|database| !database.is_empty());
             let local = TableName::new(database.as_ref().unwrap_or(&name.database), syntax::unquote(table));
-            Some(Shards { cluster: syntax::unquote(cluster), local, engine: None })
+            Some(Shards { cluster: syntax::unquote(cluster), local, engine: None, staged_as: None })
         }
         _ => None,
     };

@@ -1,7 +1,7 @@
 //! Running statements on ClickHouse: pinned settings, cancelling, and noticing a dead link.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -10,8 +10,10 @@ use tokio::time::{sleep, timeout};
 
 use super::http::{self, ClickhouseEndpoint, RUNTIME, classify};
 use super::lookups::Lookups;
+use super::lost_answer;
 use super::relay::Relay;
 use super::settings::{ALWAYS_LIFTED, LIFTED_TO_GREET, Need, PINNED, Pins, TUNED};
+use super::topology::{Cluster, Topology};
 use crate::problem::{Lost, ProblemKind, is_lost, kind_of, nearest_hint, problem, server_code};
 use crate::row::{Row, single};
 use crate::schema::clickhouse::quote;
@@ -30,19 +32,25 @@ pub const PASSWORD_PARAMETER: &str = "{password:String}";
 /// The server takes no longer form field, and a statement with parameters travels as one.
 const LONGEST_FIELD: usize = 128_000;
 
-/// ClickHouse Cloud puts a load balancer before its replicas, and each lists only its own statements.
-const CLOUD_PROCESSES: &str = "(SELECT query_id, query, elapsed, is_cancelled \
-    FROM clusterAllReplicas('default', system.processes) SETTINGS skip_unavailable_shards = 1)";
+/// The cluster of all replicas of a ClickHouse Cloud service. A load balancer stands before them.
+pub const CLOUD_CLUSTER: &str = "default";
 
 /// How long a server may take over a question that costs it nothing.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a service that was idle may take over its first answer.
+const WAKING: Duration = Duration::from_secs(45);
+/// After so long, the operator is told what a run waits for.
+pub const LONG_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Connection {
     client: Client,
     pins: Arc<Pins>,
-    processes: &'static str,
+    /// Read when it is first needed.
+    topology: Arc<Mutex<Option<Arc<Topology>>>>,
+    pub ledger_database: String,
     pub(super) lookups: Arc<Lookups>,
+    pub run: String,
     /// Starts the query_id of every statement of this run.
     pub prefix: String,
     /// The quickest answer so far, in microseconds.
@@ -57,7 +65,6 @@ struct Greeting {
     server: ClickhouseServer,
     /// Name, value, readonly and max of each setting that matters to us.
     settings: Vec<Row>,
-    databases: Vec<String>,
     is_relayed: bool,
 }
 
@@ -71,20 +78,22 @@ impl Connection {
         let mut connection = Self {
             client: http::client(endpoint)?,
             pins: Arc::new(Pins::choose(&[])),
-            processes: "system.processes",
+            topology: Arc::default(),
+            ledger_database: endpoint.database.clone(),
             lookups: Arc::default(),
+            run: run.into(),
             prefix: query_prefix(run),
             quickest: Arc::new(u64::MAX.into()),
             endpoint: Arc::new(endpoint.clone()),
             server: Arc::default(),
             relay: None,
         };
-        let Greeting { server, settings, databases, is_relayed } =
+        let Greeting { server, settings, is_relayed } =
             connection.greet().map_err(|error| unreachable(endpoint, error))?;
-        if !databases.contains(&endpoint.database) {
+        if !server.databases.contains_key(&endpoint.database) {
             return Err(problem(
                 format!("ClickHouse has no database `{}` that this user may see", endpoint.database),
-                nearest_hint(&endpoint.database, databases.iter().map(String::as_str)),
+                nearest_hint(&endpoint.database, server.databases.keys().map(String::as_str)),
             ));
         }
         let pins = Pins::choose(&settings);
@@ -95,14 +104,6 @@ impl Connection {
         (connection.pins, connection.server) = (Arc::new(pins), Arc::new(server));
         connection.require(Need::Reading)?;
         connection.relay = is_relayed.then(|| Relay::examine(&connection)).transpose()?;
-        if settings.iter().any(|row| row.get(0) == Some("cloud_mode") && row.get(1) == Some("1")) {
-            match connection.rows_if_allowed(&format!("SELECT count() FROM {CLOUD_PROCESSES}"))? {
-                Some(_) => connection.processes = CLOUD_PROCESSES,
-                None => {
-                    console::note("without READ ON REMOTE, runs on this service's other replicas go unseen")
-                }
-            }
-        }
         Ok(connection)
     }
 
@@ -125,33 +126,39 @@ impl Connection {
 
     /// One round trip.
     fn ask_about_server(&self) -> Result<Greeting> {
-        let names =
-            quote::list(PINNED.iter().map(|pin| pin.0).chain(TUNED).chain(["readonly", "cloud_mode"]));
+        let names = quote::list(PINNED.iter().map(|pin| pin.0).chain(TUNED).chain(["readonly"]));
         let sql = format!(
             "SELECT version(), serverTimeZone(), \
              toString(toDateTime64OrZero('9999-12-31 00:00:00', 6, 'UTC')) LIKE '9999-12-31%', \
              toJSONString(groupArrayIf([name, value, toString(readonly), max, min], name IN ({names}))), \
-             toJSONString((SELECT groupArray(name) FROM system.databases)), queryID(), \
-             extract(anyIf(value, name = 'max_threads'), '[0-9]+') FROM system.settings"
+             toJSONString((SELECT groupArray([name, engine]) FROM system.databases)), queryID(), \
+             extract(anyIf(value, name = 'max_threads'), '[0-9]+'), anyIf(value, name = 'cloud_mode'), \
+             (SELECT count() FROM system.tables WHERE database = {} AND match(engine, '^(Replicated|Distributed)')) FROM system.settings",
+            quote::text(&self.endpoint.database)
         );
-        let row = single(self.request(sql).within(PATIENCE).rows()?)?;
+        let row = single(
+            self.request(sql)
+                .within(WAKING)
+                .awaited("answer, as an idle service takes a while to wake")
+                .rows()?,
+        )?;
+        let databases: Vec<(String, String)> = serde_json::from_str(&row.text(4))?;
         let (version, is_relayed) = (row.text(0), !row.text(5).starts_with(&self.prefix));
         let drops_at_once = !is_relayed && crate::version::at_least(&version, &[26, 7]);
-        let server = ClickhouseServer {
+        let mut server = ClickhouseServer {
             version,
             time_zone: row.text(1),
             wide_dates: row.text(2) == "1",
             drops_at_once,
             threads: row.optional(6).unwrap_or(1),
+            is_cloud: row.text(7) == "1",
+            is_clustered: row.text(8) != "0",
+            databases: databases.into_iter().collect(),
         };
+        server.is_clustered |= server.replicates(&self.endpoint.database);
         let settings: Vec<Vec<Option<String>>> = serde_json::from_str(&row.text(3))?;
         ensure!(!settings.is_empty(), "ClickHouse cut its answer short");
-        Ok(Greeting {
-            server,
-            settings: settings.into_iter().map(Row).collect(),
-            databases: serde_json::from_str(&row.text(4))?,
-            is_relayed,
-        })
+        Ok(Greeting { server, settings: settings.into_iter().map(Row).collect(), is_relayed })
     }
 
     /// Refuses when the profile locks a setting that such work depends on.
@@ -170,6 +177,15 @@ impl Connection {
                     self.endpoint.address()
                 ),
                 "use ClickHouse's own HTTP port, or let the proxy pass query_id on; `diff`, `verify` and `--dry-run` work through this one",
+            ));
+        }
+        if need == Need::Writing
+            && self.server.is_cloud
+            && self.rows_if_allowed(&format!("SELECT count() FROM {}", self.processes()?))?.is_none()
+        {
+            return Err(problem(
+                format!("`{user}` cannot see this service's other replicas, so runs could not be kept apart"),
+                format!("GRANT READ ON REMOTE TO {}", quote::name(user)),
             ));
         }
         match self.pins.locked.iter().find(|(.., needed)| *needed == need) {
@@ -213,15 +229,75 @@ impl Connection {
         format!("{}{label}-{}", self.prefix, SEQUENCE.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// The running statements of every server that this address may lead to, as a table.
-    pub fn processes(&self) -> &'static str {
-        self.processes
+    pub fn topology(&self) -> Result<Arc<Topology>> {
+        let known = self.topology.lock().unwrap().clone();
+        known.map_or_else(|| self.refresh_topology(), Ok)
+    }
+
+    /// Asks anew, as after a table was created.
+    pub fn refresh_topology(&self) -> Result<Arc<Topology>> {
+        let databases = [&*self.endpoint.database, &self.ledger_database];
+        let fresh =
+            if self.server.is_cloud { Topology::default() } else { Topology::read(self, &databases)? };
+        Ok(self.topology.lock().unwrap().insert(fresh.into()).clone())
+    }
+
+    /// The topology, if the run has to do with other servers.
+    pub fn neighbours(&self) -> Result<Option<Arc<Topology>>> {
+        let is_known = self.topology.lock().unwrap().is_some();
+        let topology = (is_known || self.server.is_clustered).then(|| self.topology()).transpose()?;
+        Ok(topology.filter(|topology| !topology.clusters.is_empty()))
+    }
+
+    /// A `SELECT` on every server that may hold the run's tables, as a table.
+    pub fn everywhere(&self, select: &str) -> Result<String> {
+        Ok(match self.neighbours()? {
+            _ if self.server.is_cloud => Cluster::everywhere(CLOUD_CLUSTER, select),
+            Some(topology) => Cluster::everywhere(&topology.clusters[0].name, select),
+            None => format!("(SELECT 1 AS _node, * FROM ({select}))"),
+        })
+    }
+
+    /// The running statements of all those servers, as a table.
+    pub fn processes(&self) -> Result<String> {
+        let is_alone = !self.server.is_cloud && self.neighbours()?.is_none();
+        let server = if is_alone { "''" } else { super::topology::SERVER_ID };
+        let select = format!(
+            "SELECT query_id, query, elapsed, is_cancelled, {server} AS server FROM system.processes"
+        );
+        if is_alone { Ok(format!("({select})")) } else { self.everywhere(&select) }
+    }
+
+    /// A query that fails unless this run still holds a lock. With it, a dead run's statement cannot act late,
+    /// even though the next run has come through another server and knows nothing of its tables.
+    pub fn sign_of_life(&self) -> String {
+        format!(
+            "SELECT throwIf(count() = 0, 'this run has gone') FROM {} WHERE startsWith(query_id, '{}hold-')",
+            self.own("processes"),
+            self.prefix
+        )
+    }
+
+    /// A system table of whichever server has run our statements.
+    pub fn own(&self, table: &str) -> String {
+        match self.server.is_cloud {
+            true => Cluster::everywhere(CLOUD_CLUSTER, &format!("SELECT * FROM system.{table}")),
+            false => format!("system.{table}"),
+        }
     }
 
     /// A statement that is sent once.
     pub fn request(&self, sql: impl Into<String>) -> Request<'_> {
         let client = self.client.clone().with_setting("wait_end_of_query", "1");
-        Request { connection: self, client, sql: sql.into(), id: self.query_id("ask"), deadline: None }
+        Request {
+            connection: self,
+            client,
+            sql: sql.into(),
+            id: self.query_id("ask"),
+            deadline: None,
+            awaited: None,
+            token: None,
+        }
     }
 
     /// Reads, trying again if the connection drops.
@@ -239,12 +315,14 @@ impl Connection {
 
     /// Runs a statement that is safe to repeat, trying again if the connection drops.
     pub fn execute(&self, sql: &str) -> Result<()> {
-        self.rows(sql).map(drop)
+        retry::when_lost(|| self.request(sql).writing().rows()).map(drop)
     }
 
     /// Sends each statement once. None is broken off: a CREATE could then land after the clearing up.
     pub fn send_each(&self, statements: &[String]) -> Result<()> {
-        cancel::shielded(|| statements.iter().try_for_each(|sql| self.request(sql).rows().map(drop)))
+        cancel::shielded(|| {
+            statements.iter().try_for_each(|sql| self.request(sql).writing().rows().map(drop))
+        })
     }
 
     /// Sends a statement again and again in the background, until it fails or the task is aborted.
@@ -275,8 +353,18 @@ impl Connection {
     /// Asks the server to stop the statements whose query_id starts with `prefix`. Best effort:
     /// one that runs on can only write into a table that we are about to drop.
     pub fn kill(&self, prefix: &str) {
-        let sql = format!("KILL QUERY WHERE startsWith(query_id, {}) ASYNC", quote::text(prefix));
-        cancel::shielded(|| self.request(sql).within(PATIENCE).rows().ok());
+        self.kill_where(&format!("startsWith(query_id, {})", quote::text(prefix)), PATIENCE);
+    }
+
+    fn kill_where(&self, condition: &str, patience: Duration) {
+        let kill = |place: &str| {
+            let sql = format!("KILL QUERY{place} WHERE {condition} ASYNC");
+            cancel::shielded(|| self.request(sql).within(patience).rows().is_ok())
+        };
+        // Without the CLUSTER grant, one replica is better than none.
+        if !(self.server.is_cloud && kill(&format!(" ON CLUSTER {CLOUD_CLUSTER}"))) {
+            kill("");
+        }
     }
 
     /// Waits for the answer to statement `id`. A statement may run for hours, so there is no
@@ -303,19 +391,19 @@ impl Connection {
                 result = interrupted => result,
                 result = answer => result,
                 // A relay may hold the question back behind the very statement that it asks about.
-                () = self.vanished(id), if self.relay.is_none() => Err(Lost("the connection to ClickHouse fell silent".into()).into()),
+                () = self.vanished(id), if self.relay.is_none() && deadline.is_none() => Err(Lost("the connection to ClickHouse fell silent".into()).into()),
             }
         });
         if deadline.is_none() && result.as_ref().is_err_and(|error| error.is::<cancel::Interrupted>()) {
-            let sql = format!("KILL QUERY WHERE query_id = {} ASYNC", quote::text(id));
-            cancel::shielded(|| self.request(sql).within(Duration::from_secs(2)).rows().ok());
+            self.kill_where(&format!("query_id = {}", quote::text(id)), Duration::from_secs(2));
         }
         result
     }
 
     /// Ends once the server has twice running been unable to show the statement.
     async fn vanished(&self, id: &str) {
-        let sql = format!("SELECT count() FROM {} WHERE query_id = {}", self.processes, quote::text(id));
+        let sql =
+            format!("SELECT count() FROM {} WHERE query_id = {}", self.own("processes"), quote::text(id));
         let mut misses = 0;
         while misses < 2 {
             sleep(PATIENCE).await;
@@ -336,6 +424,10 @@ pub struct Request<'a> {
     pub(super) sql: String,
     pub(super) id: String,
     deadline: Option<Duration>,
+    /// What the operator is told if the answer takes long. It goes on from "waiting for ClickHouse to".
+    awaited: Option<String>,
+    /// Set where a lost answer is to be followed up. It marks the statement in the server's log.
+    token: Option<String>,
 }
 
 impl Request<'_> {
@@ -365,6 +457,27 @@ impl Request<'_> {
         self
     }
 
+    fn awaited(self, what: impl Into<String>) -> Self {
+        Self { awaited: Some(what.into()), ..self }
+    }
+
+    /// For a statement that should be quick, but may wait for Keeper or for other servers.
+    pub fn writing(self) -> Self {
+        let verb = self.sql.split_whitespace().next().unwrap_or_default().to_owned();
+        self.awaited(format!("finish one {verb} statement"))
+    }
+
+    /// For a statement `ON CLUSTER`: how long the other servers have for it.
+    pub fn on_cluster_within(self, seconds: u64) -> Self {
+        self.writing().setting("distributed_ddl_task_timeout", seconds)
+    }
+
+    /// If the answer is lost, finds out whether the statement has succeeded all the same.
+    pub fn followed_up(self) -> Self {
+        let token = format!("clickferry-{:032x}", fastrand::u128(..));
+        Self { token: Some(token.clone()), ..self.setting("log_comment", token) }
+    }
+
     /// Sends the password beside the statement, so that not even a syntax error can log it.
     /// Where that cannot be done, it goes as a literal, which the server masks in its logs.
     pub fn password(mut self, password: &Password) -> Self {
@@ -390,7 +503,23 @@ impl Request<'_> {
 
     pub fn rows(self) -> Result<Vec<Row>> {
         let started = Instant::now();
-        let rows = self.connection.wait(&self.id, self.deadline, fetch(self.prepared(), self.sql.clone()))?;
+        let answer = async {
+            let told = async {
+                sleep(LONG_WAIT).await;
+                self.awaited
+                    .iter()
+                    .for_each(|what| console::note(&format!("waiting for ClickHouse to {what}")));
+                std::future::pending().await
+            };
+            tokio::select! { rows = fetch(self.prepared(), self.sql.clone()) => rows, never = told => never }
+        };
+        let rows = match (self.connection.wait(&self.id, self.deadline, answer), &self.token) {
+            (Err(lost), Some(token)) if is_lost(&lost) => {
+                return lost_answer::follow_up(self.connection, &self.id, token, started.elapsed(), lost)
+                    .map(|()| Vec::new());
+            }
+            (answer, _) => answer?,
+        };
         self.connection.quickest.fetch_min(started.elapsed().as_micros() as u64, Ordering::Relaxed);
         Ok(rows)
     }

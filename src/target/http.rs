@@ -94,7 +94,8 @@ fn tls_config(endpoint: &ClickhouseEndpoint) -> Result<ClientConfig> {
 }
 
 /// Server codes for a connection that broke: ours to ClickHouse, or its own to a shard or to Keeper.
-const BROKEN_CONNECTION: [u32; 7] = [32, 33, 209, 210, 279, 319, 999];
+/// A table is read-only (242) for as long as Keeper is away.
+const BROKEN_CONNECTION: [u32; 8] = [32, 33, 209, 210, 242, 279, 319, 999];
 const TOO_MANY_QUERIES: u32 = 202;
 /// How ClickHouse words a connection to MySQL that broke.
 const BROKEN_MYSQL: [&str; 9] = [

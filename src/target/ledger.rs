@@ -9,16 +9,20 @@ use serde_json::{Number, Value};
 
 use super::connection::{Connection, UNKNOWN_TABLE};
 use super::history::History;
+use super::topology::{Home, Topology, WITHOUT_THE_DEAD};
 use crate::batch::Batch;
 use crate::plan::saved::Saved;
 use crate::problem::server_code;
 use crate::publish::Way;
+use crate::retry;
 use crate::row::Row;
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::TableName;
 use crate::stored::known;
 
 pub const NAME: &str = "_clickferry_ledger";
+/// In a cluster, this field of `position` names the server that the run went through.
+const VIA: &str = "via";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -129,18 +133,47 @@ impl Ledger {
         self.writes.ask(entries.into(), |all| self.insert(&all.concat()).map(|()| vec![(); all.len()]))
     }
 
-    fn insert(&self, entries: &[Entry]) -> Result<()> {
-        if !self.exists.load(Ordering::Relaxed) {
-            let columns = COLUMNS.map(|(name, kind)| format!("`{name}` {kind}")).join(", ");
-            self.clickhouse.execute(&format!(
-                "CREATE TABLE IF NOT EXISTS {} (at DateTime64(6, 'UTC') DEFAULT now64(6), {columns}) \
-                 ENGINE = MergeTree ORDER BY (target_database, target_table, at) COMMENT 'What clickferry copied, and when'",
-                self.table.sql()
-            ))?;
-            self.exists.store(true, Ordering::Relaxed);
+    /// Creates it where it is missing. `on_cluster` has a space before it, or is empty.
+    pub fn create(&self, table: &TableName, on_cluster: &str, engine: &str) -> String {
+        let columns = COLUMNS.map(|(name, kind)| format!("`{name}` {kind}")).join(", ");
+        format!(
+            "CREATE TABLE IF NOT EXISTS {}{on_cluster} (at DateTime64(6, 'UTC') DEFAULT now64(6), {columns}) \
+             ENGINE = {engine} ORDER BY (target_database, target_table, at) COMMENT 'What clickferry copied, and when'",
+            table.sql()
+        )
+    }
+
+    pub fn require_table(&self) -> Result<()> {
+        if self.exists.load(Ordering::Relaxed) {
+            return Ok(());
         }
-        let names = COLUMNS.map(|(name, _)| quote::name(name)).join(", ");
-        let rows: Vec<String> = entries.iter().map(serde_json::to_string).collect::<Result<_, _>>()?;
+        let clickhouse = &self.clickhouse;
+        match clickhouse.server.replicates(&self.table.database) {
+            // The other replicas follow when they can.
+            true => retry::when_lost(|| {
+                clickhouse
+                    .request(self.create(&self.table, "", "ReplicatedMergeTree"))
+                    .on_cluster_within(0)
+                    .rows()
+                    .map(drop)
+            }),
+            false => clickhouse.execute(&self.create(&self.table, "", "MergeTree")),
+        }?;
+        self.exists.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn insert(&self, entries: &[Entry]) -> Result<()> {
+        self.require_table()?;
+        let topology = self.clickhouse.neighbours()?;
+        let row = |entry: &Entry| match topology.as_ref().zip(entry.position.strip_suffix('}')) {
+            Some((topology, fields)) => {
+                let position = format!("{fields},\"{VIA}\":{}}}", Value::from(&*topology.here.server));
+                serde_json::to_string(&Entry { position, ..entry.clone() })
+            }
+            None => serde_json::to_string(entry),
+        };
+        let (names, rows): (_, Vec<String>) = (names(), entries.iter().map(row).collect::<Result<_, _>>()?);
         self.clickhouse.execute(&format!(
             "INSERT INTO {} ({names}) FORMAT JSONEachRow {}",
             self.table.sql(),
@@ -148,20 +181,51 @@ impl Ledger {
         ))
     }
 
-    /// The rows that meet `condition`, newest first. `limit` is a LIMIT clause, or empty.
-    pub fn read(&self, condition: &str, limit: &str) -> Result<Vec<Entry>> {
+    /// The rows that meet `condition`, newest first: one of each `kind`, which is a list of columns.
+    ///
+    /// In a cluster they come from every node that answers, so none is missed that a replica has yet to fetch,
+    /// or that a node holds in a ledger of its own. Those about another server's table of the same name are left out.
+    pub fn read(&self, condition: &str, kind: &str, most: Option<usize>) -> Result<Vec<Entry>> {
+        let topology = self.clickhouse.neighbours()?;
+        let (from, via) = topology
+            .as_deref()
+            .map_or((self.table.sql(), "''".into()), |topology| self.of_all_nodes(topology));
         let sql = format!(
-            "SELECT toUnixTimestamp64Micro(at), {} FROM {} WHERE {condition} AND result IN ({OUTCOMES}) ORDER BY at DESC {limit}",
-            COLUMNS.map(|(name, _)| quote::name(name)).join(", "),
-            self.table.sql()
+            "SELECT toUnixTimestamp64Micro(at) AS micros, {}, {via} AS via FROM {from} \
+             WHERE {condition} AND result IN ({OUTCOMES}) ORDER BY micros DESC LIMIT 1 BY {kind}, via{}{}",
+            names(),
+            most.map(|most| format!(" LIMIT {most}")).unwrap_or_default(),
+            if topology.is_some() { WITHOUT_THE_DEAD } else { "" }
         );
-        match self.clickhouse.rows(&sql) {
-            Err(error) if server_code(&error) == Some(UNKNOWN_TABLE) => Ok(Vec::new()),
-            rows => {
-                self.exists.store(rows.is_ok(), Ordering::Relaxed);
-                rows?.iter().map(entry).collect()
+        let rows = match self.clickhouse.rows(&sql) {
+            Err(error) if server_code(&error) == Some(UNKNOWN_TABLE) => return Ok(Vec::new()),
+            rows => rows?,
+        };
+        self.exists.store(true, Ordering::Relaxed);
+        let mut entries = Vec::new();
+        for row in rows {
+            let (entry, via) = (entry(&row)?, row.text(COLUMNS.len() + 1));
+            if via.is_empty() || topology.iter().all(|topology| topology.shares(&entry.target(), &via)) {
+                entries.push(entry);
             }
         }
+        Ok(entries)
+    }
+
+    /// The ledgers of the largest cluster as one table, and the server through which a row of it was written, if that is known.
+    fn of_all_nodes(&self, topology: &Topology) -> (String, String) {
+        let cluster = &topology.clusters[0];
+        let owners = cluster.nodes.iter().map(|node| match &node.contents {
+            Some(node) if node.tables.get(&self.table) == Some(&Home::OneServer) => &*node.server,
+            _ => "",
+        });
+        (
+            format!("clusterAllReplicas({}, {})", quote::text(&cluster.name), self.table.sql()),
+            format!(
+                "coalesce(nullIf(JSONExtractString(position, '{VIA}'), ''), [{}][_shard_num])",
+                quote::list(owners)
+            ),
+        )
     }
 
     /// For each scope of the targets, its newest row of each result. So too for the tables which
@@ -172,8 +236,12 @@ impl Ledger {
             "target_database = {} AND (target_table IN ({names}) OR source_table IN ({names}))",
             quote::text(&self.clickhouse.endpoint.database)
         );
-        Ok(History::new(self.read(&condition, "LIMIT 1 BY target_table, tenant, result")?))
+        Ok(History::new(self.read(&condition, "target_table, tenant, result", None)?))
     }
+}
+
+fn names() -> String {
+    COLUMNS.map(|(name, _)| quote::name(name)).join(", ")
 }
 
 /// A field that does not parse keeps its default.

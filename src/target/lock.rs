@@ -2,7 +2,7 @@
 //!
 //! A run holds a slow SELECT open on ClickHouse, whose text lists its scopes. It announces itself
 //! so, then looks for others, and goes ahead only if it sees no rival. The server ends the SELECT
-//! when its client dies, so a lock needs no clearing up and no timeout.
+//! when its client dies, so a lock needs no clearing up and no timeout. In a cluster it looks on all nodes.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -103,25 +103,27 @@ pub struct Holder {
     seconds: f64,
 }
 
-/// Every run that is alive on this server, the longest hold first.
+/// Every run that is alive on this server or its neighbours, the longest hold first. A table of another
+/// server that only has the name of ours is left out of its claim.
 pub fn holders(clickhouse: &Connection) -> Result<Vec<Holder>> {
     let rows = clickhouse.rows(&format!(
-        "SELECT query, elapsed FROM {} WHERE match(query_id, '^clickferry-[0-9a-f]+-hold-') \
+        "SELECT query, elapsed, server FROM {} WHERE match(query_id, '^clickferry-[0-9a-f]+-hold-') \
          AND NOT is_cancelled ORDER BY elapsed DESC",
-        clickhouse.processes()
+        clickhouse.processes()?
     ))?;
+    let topology = clickhouse.neighbours()?;
     let holder = |row: &Row| {
-        Some(Holder {
-            claim: serde_json::from_str(row.get(0)?.split_once(MARK)?.1).ok()?,
-            seconds: row.optional(1)?,
-        })
+        let mut claim: Claim = serde_json::from_str(row.get(0)?.split_once(MARK)?.1).ok()?;
+        claim
+            .scopes
+            .retain(|scope| topology.iter().all(|topology| topology.shares(&scope.target, &row.text(2))));
+        Some(Holder { claim, seconds: row.optional(1)? })
     };
     Ok(rows.iter().filter_map(holder).collect())
 }
 
 /// Dropping it closes the connection, which ends the statement.
 pub struct Hold {
-    pub id: String,
     task: JoinHandle<Result<Vec<Row>>>,
 }
 
@@ -133,8 +135,8 @@ impl Hold {
             serde_json::to_string(claim)?
         );
         let id = clickhouse.query_id(&claim.label());
-        let request = clickhouse.request(sql).id(&id).setting("max_block_size", 1).setting("readonly", 2);
-        Ok(Self { id, task: request.setting("cancel_http_readonly_queries_on_client_close", 1).spawn() })
+        let request = clickhouse.request(sql).id(id).setting("max_block_size", 1).setting("readonly", 2);
+        Ok(Self { task: request.setting("cancel_http_readonly_queries_on_client_close", 1).spawn() })
     }
 
     /// A hold on no scope, by which another server can tell that we are still there.
@@ -148,6 +150,8 @@ impl Hold {
 
     /// Starts a hold, and returns once the server shows it, with all that it shows.
     fn announce(clickhouse: &Connection, claim: &Claim) -> Result<(Self, Vec<Holder>)> {
+        // Read beforehand, so that it does not count against the wait for the hold.
+        clickhouse.neighbours()?;
         crate::retry::when_lost(|| {
             let (mut hold, started) = (Self::start(clickhouse, claim)?, Instant::now());
             loop {

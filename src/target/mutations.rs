@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::connection::{Connection, QUERY_ID_IN_USE, Request};
+use super::connection::{Connection, LONG_WAIT, QUERY_ID_IN_USE, Request};
 use super::state::{naming, running_merges};
 use crate::cancel::{self, Interrupted};
 use crate::console;
 use crate::plan::work_tables::WorkTablePrefix;
 use crate::problem::{problem, server_code};
 use crate::schema::clickhouse::quote;
-use crate::schema::clickhouse::table::TableName;
+use crate::schema::clickhouse::table::{TableName, TargetTable};
 
 /// Marks our mutations in `system.mutations`.
 pub const MUTATION_MARK: &str = "clickferry";
@@ -38,7 +38,13 @@ fn query_id(prefix: &WorkTablePrefix) -> String {
 pub fn send<'a>(prefix: &WorkTablePrefix, request: impl Fn() -> Request<'a>) -> Result<()> {
     let (token, mut wait) = (format!("clickferry-{:032x}", fastrand::u128(..)), Wait::new());
     loop {
-        match request().id(query_id(prefix)).setting("insert_deduplication_token", &token).rows() {
+        match request()
+            .id(query_id(prefix))
+            .setting("insert_deduplication_token", &token)
+            .writing()
+            .followed_up()
+            .rows()
+        {
             Err(error) if server_code(&error) == Some(QUERY_ID_IN_USE) => {
                 wait.pause(|| format!("waiting for an earlier statement, {}", query_id(prefix)))?
             }
@@ -50,7 +56,7 @@ pub fn send<'a>(prefix: &WorkTablePrefix, request: impl Fn() -> Request<'a>) -> 
 /// Waits until the server has finished whatever was last sent so.
 pub fn await_statement(clickhouse: &Connection, prefix: &WorkTablePrefix) -> Result<()> {
     let (id, mut wait) = (query_id(prefix), Wait::new());
-    while clickhouse.count(&format!("{} WHERE query_id = '{id}'", clickhouse.processes()))? > 0 {
+    while clickhouse.count(&format!("{} WHERE query_id = '{id}'", clickhouse.processes()?))? > 0 {
         wait.pause(|| format!("waiting for an earlier statement, {id}"))?;
     }
     Ok(())
@@ -72,7 +78,7 @@ impl Wait {
     /// caller need not outwait a signal.
     pub fn pause(&mut self, reason: impl FnOnce() -> String) -> Result<()> {
         let waited = self.started.elapsed();
-        if waited > Duration::from_secs(10) && !std::mem::replace(&mut self.told, true) {
+        if waited > LONG_WAIT && !std::mem::replace(&mut self.told, true) {
             console::note(&reason());
         }
         if cancel::signalled()
@@ -135,7 +141,7 @@ fn await_mutations(
     Ok(())
 }
 
-fn of_scope(prefix: &WorkTablePrefix) -> String {
+pub fn of_scope(prefix: &WorkTablePrefix) -> String {
     format!("position(command, '{}') > 0", prefix.label(MUTATION_MARK))
 }
 
@@ -227,13 +233,59 @@ pub fn await_edit(clickhouse: &Connection, table: &TableName, partitions: usize)
 }
 
 /// Waits for a mutation that changes no row, and takes it back if it does not run.
-pub fn await_probe(clickhouse: &Connection, prefix: &WorkTablePrefix, table: &TableName) -> Result<()> {
+pub fn await_probe(clickhouse: &Connection, prefix: &WorkTablePrefix, target: &TargetTable) -> Result<()> {
     /// The server mutates about so many parts at a time.
     const ONE_LOT: u64 = 32;
-    await_while_moving(clickhouse, table, &of_scope(prefix), ONE_LOT).inspect_err(|_| {
-        let kill = format!("KILL MUTATION WHERE {} AND {} AND {IS_PROBE}", naming(table), of_scope(prefix));
-        cancel::shielded(|| clickhouse.request(kill).within(Duration::from_secs(3)).rows().ok());
-    })
+    let table = &target.name;
+    let here = || await_while_moving(clickhouse, table, &of_scope(prefix), ONE_LOT);
+    (if target.engine.is_replicated() { await_on_replicas(clickhouse, prefix, table) } else { here() })
+        .inspect_err(|_| {
+            let kill =
+                format!("KILL MUTATION WHERE {} AND {} AND {IS_PROBE}", naming(table), of_scope(prefix));
+            cancel::shielded(|| clickhouse.request(kill).within(Duration::from_secs(3)).rows().ok());
+        })
+}
+
+/// Waits for the probe on every replica that answers. One that ran no delete would show old and new rows together.
+fn await_on_replicas(clickhouse: &Connection, prefix: &WorkTablePrefix, table: &TableName) -> Result<()> {
+    const STANDSTILL: Duration = Duration::from_secs(5);
+    let (named, staging) = (naming(table), quote::text(&prefix.name("").table));
+    let probes = clickhouse.everywhere(&format!(
+        "SELECT if(is_done, 0, parts_to_do + 1) AS left, concat(hostName(), ':', toString(tcpPort())) AS server \
+         FROM system.mutations WHERE {named} AND {IS_PROBE} AND position(command, {staging}) > 0"
+    ))?;
+    let merges = clickhouse.everywhere(&format!("SELECT 1 FROM system.merges WHERE {named}"))?;
+    let (mut wait, mut moved, mut last) = (Wait::new(), Instant::now(), u64::MAX);
+    loop {
+        let row =
+            clickhouse.row(&format!("SELECT count(), sum(left), argMax(server, left) FROM {probes}"))?;
+        let (is_listed, left, server) = (row.text(0) != "0", row.number::<u64>(1)?, row.text(2));
+        if is_listed && left == 0 {
+            return Ok(());
+        }
+        let is_merging = || {
+            Ok::<_, anyhow::Error>(
+                clickhouse
+                    .rows_if_allowed(&format!("SELECT 1 FROM {merges}"))?
+                    .is_some_and(|rows| !rows.is_empty()),
+            )
+        };
+        if left != last || (moved.elapsed() > STANDSTILL && is_merging()?) {
+            (moved, last) = (Instant::now(), left);
+        }
+        if moved.elapsed() > STANDSTILL {
+            return Err(problem(
+                format!(
+                    "the replica of {table} at {server} runs no mutation, and would show old and new rows together: its merges or fetches are stopped"
+                ),
+                format!(
+                    "let them run there, as with SYSTEM START MERGES {}; then run the same command again",
+                    table.sql()
+                ),
+            ));
+        }
+        wait.pause(|| format!("waiting for the replica of {table} at {server} to run a mutation"))?;
+    }
 }
 
 /// Whether the mutation that made room for this staging table may not have run: it was killed, or

@@ -103,6 +103,13 @@ pub const PINNED: &[(&str, &str, Need)] = &[
     // Counts on a replica must see what was just written through another.
     ("select_sequential_consistency", "1", Wanted),
     ("fallback_to_stale_replicas_for_distributed_queries", "0", Wanted),
+    // Reads of a Distributed table then go to the replicas that its inserts went to.
+    ("load_balancing", "in_order", Wanted),
+    // A query may compare two working tables that are spread over the shards.
+    ("distributed_product_mode", "global", Wanted),
+    // Nothing waits for a replica that is down.
+    ("distributed_ddl_output_mode", "throw_only_active", Wanted),
+    ("alter_sync", "1", Wanted),
     // A run's claim is read back from the text of its running statement.
     ("log_queries_cut_to_length", "0", Wanted),
 ];

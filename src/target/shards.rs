@@ -1,130 +1,238 @@
-//! The delete of the delete-then-insert step, which may have to reach several servers.
+//! Reaching the shards of a Distributed table, so that each can stage and publish its own rows.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
 use super::Target;
+use super::catalog::Catalog;
 use super::connection::Connection;
-use super::lock::Hold;
-use super::mutations::{self, await_delete};
-use crate::console::{number, rows};
-use crate::problem::{Problem, problem, server_code};
-use crate::publish::{Publication, delete_insert};
+use super::http::ClickhouseEndpoint;
+use super::replicas::{self, Replica};
+use super::state::naming;
+use super::topology::{Cluster, Node, SERVER_ID};
+use crate::problem::{problem, server_code};
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::{Shards, TableName, TargetColumn, TargetTable};
 use crate::schema::clickhouse::types::TargetType;
+use crate::source::mysql::endpoint::is_loopback;
+use crate::{cancel, console, parallel};
 
-/// The wait for a mutation has ended early, as for a replica that is down. The count that follows tells more.
-const UNFINISHED: u32 = 341;
-const DELETES: usize = 3;
-pub const STOP_OTHER_WRITERS: &str = "stop whatever else writes or deletes these rows, or hides them from this user, and run the same command again";
-/// No Keeper, no `distributed_ddl`, or `allow_distributed_ddl = 0`.
-const NO_ON_CLUSTER: [u32; 3] = [139, 225, 392];
-
-/// Connections to the shards that the config lists, if it lists any and the target has shards.
-pub struct ShardLinks(pub Vec<Connection>);
-
-impl ShardLinks {
-    /// Fails unless they hold the whole scope between them, in columns like the target's.
-    pub fn open(run: &Target, target: &TargetTable, scope: &str) -> Result<Self> {
-        let Some(shards) = &target.shards else { return Ok(Self(Vec::new())) };
-        let open = |endpoint| Connection::open(endpoint, &run.run);
-        let links: Vec<Connection> = run.shards.iter().map(open).collect::<Result<_>>()?;
-        for server in links.iter().chain([&run.clickhouse]) {
-            check_columns(server, target, &shards.local)?;
-        }
-        if links.is_empty() {
-            return Ok(Self(links));
-        }
-        let in_all = run.clickhouse.count(&format!("{} WHERE {scope}", target.name.sql()))?;
-        let on_shards = held(&links, shards, scope)?;
-        if on_shards < in_all {
-            return Err(problem(
-                format!(
-                    "the servers in shard_urls hold {} of the {} to replace in {}",
-                    number(on_shards),
-                    rows(in_all),
-                    target.name
-                ),
-                format!("list one URL for every shard of the cluster `{}`", shards.cluster),
-            ));
-        }
-        Ok(Self(links))
-    }
-
-    /// Returns once the old rows are gone. A delete can be killed or lost, so a count must show it.
-    pub fn delete(&self, clickhouse: &Connection, publication: &Publication) -> Result<()> {
-        let target = &publication.target;
-        let count = || clickhouse.count(&format!("{} WHERE {}", target.name.sql(), publication.scope));
-        let before = count()?;
-        let mut left = before;
-        for _ in 0..DELETES {
-            self.delete_once(clickhouse, publication)?;
-            left = count()?;
-            if left == 0 {
-                return Ok(());
-            }
-        }
-        // Fewer rows than before are a steady writer's new ones. The count after the insert reports them.
-        if left < before {
-            return Ok(());
-        }
-        let cause = format!("after {DELETES} deletes, {} still has {} in the scope", target.name, rows(left));
-        Err(problem(cause, STOP_OTHER_WRITERS))
-    }
-
-    fn delete_once(&self, clickhouse: &Connection, publication: &Publication) -> Result<()> {
-        let Publication { target, prefix, .. } = publication;
-        let delete = |sign_of_life| delete_insert::delete(publication, sign_of_life);
-        if !target.is_clustered() {
-            mutations::send(prefix, || clickhouse.request(delete(None)))?;
-            return await_delete(clickhouse, prefix, &target.name);
-        }
-        let awaited = || clickhouse.request(delete(None)).setting("mutations_sync", 2);
-        if target.shards.is_none() {
-            return despite_inactive_replicas(mutations::send(prefix, awaited));
-        }
-        // Shards cannot look at staging, so that is done here, and they look at a sign of life.
-        let check_staging = || clickhouse.execute(&publication.guard());
-        for shard in &self.0 {
-            let alive = Hold::sign_of_life(shard, &prefix.run)?;
-            check_staging()?;
-            let sql = delete_insert::delete(publication, Some(&alive.id));
-            despite_inactive_replicas(mutations::send(prefix, || {
-                shard.request(&sql).setting("mutations_sync", 2)
-            }))?;
-        }
-        if !self.0.is_empty() {
-            return Ok(());
-        }
-        check_staging()?;
-        let on_cluster = || {
-            awaited()
-                .setting("distributed_ddl_output_mode", "throw_only_active")
-                .setting("distributed_ddl_task_timeout", 6 * 3600)
-        };
-        despite_inactive_replicas(mutations::send(prefix, on_cluster)).map_err(|error| {
-            match server_code(&error) {
-                Some(code) if NO_ON_CLUSTER.contains(&code) => error.context(Problem::new(
-                    "this cluster takes no ON CLUSTER statement",
-                    "list each shard's HTTP URL in shard_urls, under [clickhouse] in the config",
-                )),
-                _ => error,
-            }
-        })
-    }
+/// A server that stages a part of the rows.
+pub struct Shard {
+    pub number: u64,
+    pub run: Target,
+    /// Its local table.
+    pub table: TargetTable,
+    /// False for a further replica, which gets the rows only because the cluster writes to all.
+    pub publishes: bool,
 }
 
-fn despite_inactive_replicas(deleted: Result<()>) -> Result<()> {
-    match deleted {
-        Err(error) if server_code(&error) == Some(UNFINISHED) => Ok(()),
-        other => other,
+/// A connection to each node that we reach, by its id.
+type Servers = Arc<HashMap<String, Connection>>;
+
+/// What a run has learnt of its Distributed targets.
+#[derive(Default)]
+pub struct KnownShards {
+    /// For a cluster, and the database of its local tables.
+    servers: Mutex<HashMap<(String, String), Servers>>,
+    tables: Mutex<HashMap<TableName, Arc<[Shard]>>>,
+}
+
+impl Target {
+    /// Empty unless [`reach_shards`](Self::reach_shards) has found that each shard can stage its own rows.
+    pub fn staging_shards(&self, target: &TargetTable) -> Arc<[Shard]> {
+        let known = self.known_shards.tables.lock().unwrap();
+        target.on_each_shard().and(known.get(&target.name)).cloned().unwrap_or_default()
+    }
+
+    /// Notes in `target` that each shard stages its own rows, or says why not. Fails if a shard could not take its rows.
+    pub fn reach_shards(&self, target: &mut TargetTable) -> Result<()> {
+        let Some(shards) = target.shards.clone() else { return Ok(()) };
+        let found = match self.find_shards(target, &shards)? {
+            Ok(found) => found,
+            Err(why) => {
+                console::note(&format!(
+                    "the shards of {} cannot publish their own rows, as {why}",
+                    target.name
+                ));
+                return Ok(());
+            }
+        };
+        let local = found[0].table.clone();
+        target.views =
+            Vec::from_iter(BTreeSet::from_iter(found.iter().flat_map(|shard| shard.table.views.clone())));
+        target.shards =
+            Some(Shards { engine: Some(local.engine.clone()), staged_as: Some(local.into()), ..shards });
+        self.known_shards.tables.lock().unwrap().insert(target.name.clone(), found.into());
+        Ok(())
+    }
+
+    fn find_shards(&self, target: &TargetTable, shards: &Shards) -> Result<Result<Vec<Shard>, String>> {
+        let (clickhouse, local) = (&self.clickhouse, &shards.local);
+        let cluster =
+            match Cluster::read(clickhouse, &shards.cluster, &[&local.database, &self.ledger.table.database])
+            {
+                Err(error) if server_code(&error).is_some() => {
+                    return Ok(Err(format!("they cannot be asked ({error:#})")));
+                }
+                cluster => cluster?.unwrap_or_default(),
+            };
+        let is_replicated = cluster.answering().any(|node| node.is_replicated(local));
+        let by_shard: Vec<&[Node]> = cluster.nodes.chunk_by(|a, b| a.shard == b.shard).collect();
+        for nodes in &by_shard {
+            let down = nodes.iter().find(|node| node.contents.is_none());
+            let has_stand_in = is_replicated
+                && cluster.writes_one_replica
+                && nodes.iter().any(|node| node.contents.is_some());
+            if let Some(node) = down.filter(|_| !has_stand_in) {
+                return Err(problem(
+                    format!(
+                        "shard {} of {} cannot take rows: its node {} does not answer",
+                        node.shard,
+                        target.name,
+                        node.address()
+                    ),
+                    "bring that node back, then run the same command again",
+                ));
+            }
+        }
+        let obstacles = [
+            (by_shard.is_empty(), "this server does not list their cluster"),
+            (
+                by_shard.len() > 1 && clickhouse.server.replicates(&local.database),
+                "their Replicated database would repeat each one's statements on all",
+            ),
+            (!cluster.has_database(&self.ledger.table.database), "not all of them have the work database"),
+            (
+                clickhouse.holds("TABLE ENGINE", "Distributed") == Some(false),
+                "the user may not create Distributed tables",
+            ),
+            (
+                !is_replicated && cluster.writes_one_replica && by_shard.len() < cluster.nodes.len(),
+                "their replicas do not have the same rows",
+            ),
+        ];
+        if let Some((_, why)) = obstacles.into_iter().find(|(holds, _)| *holds) {
+            return Ok(Err(why.into()));
+        }
+
+        let (servers, ours) = (
+            self.servers_of(&cluster, &local.database)?,
+            clickhouse.row(&format!("SELECT {SERVER_ID}"))?.text(0),
+        );
+        let lagging: Vec<String> = (Replica::read(clickhouse, &naming(local), true)?.into_iter().flatten())
+            .filter_map(|replica| (!replica.is_current()).then_some(replica.server))
+            .collect();
+        let mut chosen = Vec::new();
+        for nodes in by_shard {
+            let mut ids: Vec<&String> =
+                nodes.iter().filter_map(|node| Some(&node.contents.as_ref()?.server)).collect();
+            // A Distributed table prefers its own server, whatever state that is in.
+            ids.sort_by_key(|id| (**id != ours, !servers.contains_key(*id), lagging.contains(id)));
+            ids.truncate(if cluster.writes_one_replica { 1 } else { usize::MAX });
+            for (at, id) in ids.into_iter().enumerate() {
+                let Some(server) = servers.get(id) else {
+                    return Ok(Err(format!(
+                        "clickferry has no URL for shard {}; shard_urls in the config takes them",
+                        nodes[0].shard
+                    )));
+                };
+                chosen.push((nodes[0].shard, server, at == 0 || !is_replicated));
+            }
+        }
+        let open = |&(number, server, publishes): &(u64, &Connection, bool)| {
+            check_columns(server, target, local)?;
+            let catalog = Catalog::read_in(server, &local.database, std::slice::from_ref(&local.table))?;
+            if publishes && is_replicated {
+                replicas::await_current(server, local)?;
+            }
+            let table = catalog.table(local).filter(|table| table.engine.is_merge_tree()).cloned();
+            Ok(table.map(|table| Shard { number, run: self.on(server.clone()), table, publishes }))
+        };
+        let found: Option<Vec<Shard>> =
+            parallel::map(&chosen, chosen.len(), open).into_iter().collect::<Result<_>>()?;
+        Ok(match found {
+            None => Err(format!("{local} is not a MergeTree table on all of them")),
+            Some(found)
+                if target
+                    .views
+                    .iter()
+                    .any(|view| found.iter().all(|shard| !shard.table.views.contains(view))) =>
+            {
+                Err("a view reads the Distributed table itself".into())
+            }
+            Some(found) => Ok(found),
+        })
+    }
+
+    /// Our own server, and those of `shard_urls` or else those that the cluster names, as far as they answer.
+    fn servers_of(&self, cluster: &Cluster, database: &str) -> Result<Servers> {
+        let (mut known, key) =
+            (self.known_shards.servers.lock().unwrap(), (cluster.name.clone(), database.to_owned()));
+        if let Some(servers) = known.get(&key) {
+            return Ok(servers.clone());
+        }
+        let others = if self.layout.shard_urls.is_empty() {
+            self.advertised(cluster)
+        } else {
+            self.layout.shard_urls.clone()
+        };
+        let endpoints: Vec<&ClickhouseEndpoint> =
+            [&*self.clickhouse.endpoint].into_iter().chain(&others).collect();
+        let open = |endpoint: &&ClickhouseEndpoint| -> Result<(String, Connection)> {
+            let mut server = Connection::open(
+                &ClickhouseEndpoint { database: database.into(), ..(*endpoint).clone() },
+                &self.run,
+            )?;
+            server.ledger_database.clone_from(&self.clickhouse.ledger_database);
+            Ok((server.row(&format!("SELECT {SERVER_ID}"))?.text(0), server))
+        };
+        let opened = parallel::map(&endpoints, endpoints.len(), open);
+        cancel::check()?;
+        Ok(known.entry(key).or_insert(Arc::new(opened.into_iter().rev().flatten().collect())).clone())
+    }
+
+    /// The other nodes at the addresses that they have for each other, with our user and password. That is tried only
+    /// if our URL is such an address itself: through a tunnel or a proxy, theirs could lead anywhere from here.
+    fn advertised(&self, cluster: &Cluster) -> Vec<ClickhouseEndpoint> {
+        let (clickhouse, ours) = (&self.clickhouse, &self.clickhouse.endpoint);
+        let port = format!("getServerPort('{}_port')", ours.url.scheme());
+        let is_our_host = |node: &Node| {
+            ours.url.host_str().is_some_and(|host| {
+                [&node.host, &node.ip].contains(&&host.to_owned())
+                    || (is_loopback(host) && is_loopback(&node.ip))
+            })
+        };
+        let Ok(rows) = clickhouse.rows(&format!(
+            "SELECT *, {SERVER_ID} FROM {}",
+            Cluster::everywhere(&cluster.name, &format!("SELECT {SERVER_ID} AS server, {port} AS port"))
+        )) else {
+            return Vec::new();
+        };
+        let node = |row: &crate::row::Row| {
+            Some((
+                cluster.nodes.get(row.optional::<usize>(0)? - 1)?,
+                row.optional::<u16>(2)?,
+                row.get(1) == row.get(3),
+            ))
+        };
+        let nodes: Vec<(&Node, u16, bool)> = rows.iter().filter_map(node).collect();
+        let is_among_them = nodes.iter().any(|&(node, port, is_ours)| {
+            is_ours && is_our_host(node) && ours.url.port_or_known_default() == Some(port)
+        });
+        let endpoint = |&(node, port, _): &(&Node, u16, bool)| {
+            let mut url = ours.url.clone();
+            url.set_host(Some(&node.host)).ok().and(url.set_port(Some(port)).ok())?;
+            Some(ClickhouseEndpoint { url, ..(**ours).clone() })
+        };
+        nodes.iter().filter(|(.., is_ours)| is_among_them && !is_ours).filter_map(endpoint).collect()
     }
 }
 
 /// Values were checked against the Distributed table's types. A shard would cast them again, unchecked.
-fn check_columns(server: &Connection, target: &TargetTable, local: &TableName) -> Result<()> {
+pub fn check_columns(server: &Connection, target: &TargetTable, local: &TableName) -> Result<()> {
     let columns = server.rows(&format!(
         "SELECT name, type FROM system.columns WHERE database = {} AND table = {}",
         quote::text(&local.database),
@@ -148,18 +256,4 @@ fn check_columns(server: &Connection, target: &TargetTable, local: &TableName) -
         )),
         _ => Ok(()),
     }
-}
-
-/// The scope's rows on these servers. One that is listed twice counts once.
-fn held(links: &[Connection], shards: &Shards, scope: &str) -> Result<u64> {
-    let local = &shards.local;
-    let sql = format!(
-        "SELECT toString((serverUUID(), hostName(), (SELECT any(uuid) FROM system.tables WHERE database = {} AND name = {}))), \
-         count() FROM {} WHERE {scope}",
-        quote::text(&local.database),
-        quote::text(&local.table),
-        local.sql()
-    );
-    let count = |link: &Connection| link.row(&sql).and_then(|row| Ok((row.text(0), row.number::<u64>(1)?)));
-    Ok(links.iter().map(count).collect::<Result<HashMap<_, _>>>()?.values().sum())
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
 use super::mutations::Wait;
+use super::replicas::Replication;
 use crate::parallel;
 use crate::problem::{problem, server_code};
 use crate::publish::{Publication, Way, whole_table};
@@ -77,17 +78,27 @@ pub struct TargetState {
     /// All rows that those partitions store, and the masked ones among them.
     pub stored_rows: u64,
     pub masked_rows: u64,
+    /// Set for a Replicated table.
+    pub replication: Option<Replication>,
+    /// For [`Way::SwapPartitions`]: the affected partitions that hold no other rows, and get no new ones.
+    pub emptied: Vec<String>,
 }
 
 impl TargetState {
     /// It only reads, so a dry run sees what a real run would.
     pub fn observe(clickhouse: &Connection, publication: &Publication) -> Result<Self> {
         let Publication { way, target, .. } = publication;
-        let reads_parts = matches!(way, Way::Swap | Way::Exchange);
+        // First of all, so that a write which the rest misses shows as a later one.
+        let replication = target
+            .engine
+            .is_replicated()
+            .then(|| Replication::observe(clickhouse, &target.name))
+            .transpose()?;
+        let reads_parts = way.clones() || *way == Way::Exchange;
         let parts = || -> Result<_> {
             // In this order, a write that the list of partitions misses changes the footprint.
             let footprint = clickhouse.footprint(&target.name)?;
-            let is_listed = *way == Way::Swap || !clickhouse.server.attaches_all_at_once();
+            let is_listed = way.clones() || !clickhouse.server.attaches_all_at_once();
             let rows = if is_listed {
                 clickhouse.rows_if_allowed(&partitions_sql(target))?
             } else {
@@ -112,8 +123,11 @@ impl TargetState {
                 )
             },
         );
-        let mut state = state?;
-        for row in affected? {
+        let (mut state, affected) = (Self { replication, ..state? }, affected?);
+        if *way == Way::SwapPartitions {
+            state.emptied = emptied(clickhouse, publication, &affected)?;
+        }
+        for row in affected {
             state.old_rows += row.number::<u64>(1)?;
             state.affected.push(row.text(0));
         }
@@ -130,7 +144,7 @@ impl TargetState {
             (state.footprint, state.partitions) =
                 (Some(footprint), rows.iter().map(partition).collect::<Result<_>>()?);
         }
-        if *way == Way::Swap && !state.affected.is_empty() {
+        if way.clones() && !state.affected.is_empty() {
             state.count_masked(clickhouse, &target.name)?;
         }
         Ok(state)
@@ -199,6 +213,24 @@ fn affected(
         Err(error) if !preparation.is_empty() && server_code(&error).is_some() => Ok(Vec::new()),
         rows => rows,
     }
+}
+
+fn emptied(clickhouse: &Connection, publication: &Publication, affected: &[Row]) -> Result<Vec<String>> {
+    let unstaged: Vec<String> = affected
+        .iter()
+        .map(|row| row.text(0))
+        .filter(|id| publication.partitions.binary_search(id).is_err())
+        .collect();
+    if unstaged.is_empty() {
+        return Ok(unstaged);
+    }
+    let all = clickhouse.rows(&format!(
+        "SELECT _partition_id FROM {} WHERE _partition_id IN ({}) GROUP BY 1 HAVING countIf({}) = count() ORDER BY 1",
+        publication.target.name.sql(),
+        quote::list(&unstaged),
+        publication.scope
+    ))?;
+    Ok(all.iter().map(|row| row.text(0)).collect())
 }
 
 fn partitions_sql(target: &TargetTable) -> String {

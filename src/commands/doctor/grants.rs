@@ -31,7 +31,7 @@ fn lacking<'a>(clickhouse: &Connection, privileges: &[&'a str], object: &str) ->
     Some(privileges.iter().copied().filter(|one| clickhouse.holds(one, object) == Some(false)).collect())
 }
 
-fn is_denied(clickhouse: &Connection, sql: &str) -> bool {
+pub fn is_denied(clickhouse: &Connection, sql: &str) -> bool {
     clickhouse.rows(sql).is_err_and(|error| server_code(&error) == Some(ACCESS_DENIED))
 }
 
@@ -42,7 +42,7 @@ fn name(name: &str) -> String {
     if is_plain { name.into() } else { quote::name(name) }
 }
 
-fn grant(clickhouse: &Connection, privileges: &str, object: &str) -> String {
+pub fn grant(clickhouse: &Connection, privileges: &str, object: &str) -> String {
     format!("GRANT {privileges} ON {object} TO {};", name(&clickhouse.endpoint.user))
 }
 

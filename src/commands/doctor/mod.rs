@@ -1,5 +1,6 @@
 //! The checks of `doctor`. Each only reads, and one that fails stops only those that need it.
 
+mod cluster;
 mod grants;
 mod source;
 mod tables;
@@ -19,8 +20,8 @@ use crate::source::mysql::endpoint::MysqlEndpoint;
 use crate::source::mysql::login_refusal::mysql_code;
 use crate::target::connection::Connection;
 use crate::target::http::ClickhouseEndpoint;
-use crate::target::new_run_id;
 use crate::target::settings::Need;
+use crate::target::{Layout, Target, new_run_id};
 
 /// MySQL's codes for a table, and for a column, that the user may not read.
 const SELECT_DENIED: [u32; 2] = [1142, 1143];
@@ -30,7 +31,7 @@ pub struct Setup {
     pub clickhouse: Result<ClickhouseEndpoint>,
     /// Present when both of the above are.
     pub settings: Option<Settings>,
-    pub work_database: Option<String>,
+    pub layout: Layout,
     pub job: CopyJob,
     /// Whether a scope was named, whose copies are then planned.
     pub plans: bool,
@@ -103,15 +104,16 @@ pub fn examine(setup: &Setup) -> Vec<Check> {
     let mut checks = Vec::new();
     let endpoint = setup.clickhouse.as_ref().map_err(|error| Check::failed("clickhouse", error));
     let connected = endpoint.and_then(|endpoint| {
-        Connection::open(endpoint, &new_run_id()).map_err(|error| Check::failed("clickhouse", &error))
+        Target::open(endpoint, &setup.layout).map_err(|error| Check::failed("clickhouse", &error))
     });
-    let clickhouse = connected.map_err(|check| checks.push(check)).ok();
-    if let Some(clickhouse) = &clickhouse {
-        let work_database = setup.work_database.as_ref().unwrap_or(&clickhouse.endpoint.database);
+    let target = connected.map_err(|check| checks.push(check)).ok();
+    let clickhouse = target.as_ref().map(|target| &target.clickhouse);
+    if let Some(target @ Target { clickhouse, work_database, .. }) = &target {
         checks.push(version(clickhouse));
         checks.extend(clickhouse.require(Need::Writing).err().map(|error| Check::failed("profile", &error)));
         checks.extend(grants::of_server(clickhouse, work_database, setup.plans));
-        checks.extend(work_database_exists(clickhouse, work_database));
+        checks.extend(work_database_exists(clickhouse, &target.ledger.table.database));
+        checks.extend(cluster::examine(target));
         checks.extend(disk(clickhouse));
     }
     match (&setup.mysql, setup.settings.as_ref().filter(|_| clickhouse.is_some())) {
@@ -125,7 +127,7 @@ pub fn examine(setup: &Setup) -> Vec<Check> {
                 checks.extend(source::examine(&mysql.reader, endpoint));
                 checks.extend(routes(&mysql, setup.job.route));
                 checks.push(zones(&mysql, &target.clickhouse));
-                checks.extend(settings.shards.iter().map(shard));
+                checks.extend(settings.layout.shard_urls.iter().map(shard));
                 checks.extend(tables::examine(&mysql, &target, setup));
             }
             Err(error) => {

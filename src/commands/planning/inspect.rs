@@ -41,6 +41,7 @@ pub fn pair(
         }
         tables.push(Inspected {
             expressions: expressions(from, &source, &options)?,
+            replicas: None,
             existing: catalog.table(&target_name).cloned(),
             namesakes: catalog
                 .namesakes(&target_name)

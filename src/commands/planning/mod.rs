@@ -5,6 +5,7 @@ pub mod facts;
 pub mod inspect;
 pub mod method;
 pub mod probe;
+pub mod servers;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -232,7 +233,8 @@ impl Planner<'_> {
             return Ok(None);
         }
         let has_guessed_types = !job.is_dry_run && probe::can_wait(job, inspected);
-        let (table, route) = self.plan_table(inspected, has_guessed_types)?;
+        let (table, route) =
+            self.plan_table(&self::servers::settle(target, inspected)?, has_guessed_types)?;
         let mut seen = HashMap::new();
         let scope_of = |tenant: &Option<String>| {
             let scope = Scope::new(&table, tenant.as_deref())?;
@@ -299,7 +301,13 @@ impl Planner<'_> {
             Purpose::Copy => hazards::rewritten_rows(&plan, &target.clickhouse.server),
             Purpose::Sync => 0,
         };
-        hazards::disk(&plan, rewritten, survey.free_bytes(&table.target, table.creates))?;
+        // Each shard is taken to have as much room as our server.
+        let shards = target.staging_shards(&table.target).iter().map(|shard| shard.number).max().unwrap_or(1);
+        hazards::disk(
+            &plan,
+            rewritten,
+            survey.free_bytes(&table.target, table.creates).map(|free| free * shards),
+        )?;
         Ok(Some(plan))
     }
 

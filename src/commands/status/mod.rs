@@ -44,7 +44,7 @@ pub fn read(run: &Target, question: &Question) -> Result<Status> {
     let ours = format!("target_database = {}", quote::text(database));
     // Before the ledger, so that a run which ends in between is not taken for dead.
     let holders = running::holders(clickhouse)?;
-    let latest = History::new(ledger.read(&ours, "LIMIT 1 BY target_table, tenant, result")?);
+    let latest = History::new(ledger.read(&ours, "target_table, tenant, result", None)?);
     let mut running = running::read(run, &holders, &latest)?;
     let now: u64 = clickhouse.row("SELECT toUnixTimestamp64Micro(now64(6))")?.number(0)?;
     let now = Now { micros: now, holders: &holders };
@@ -77,8 +77,7 @@ pub fn read(run: &Target, question: &Question) -> Result<Status> {
         if !selection.tenants.is_empty() {
             condition += &format!(" AND (tenant IS NULL OR tenant IN ({}))", quote::list(&selection.tenants));
         }
-        let entries = ledger
-            .read(&condition, &format!("LIMIT 1 BY run, target_table, tenant LIMIT {HISTORY_LIMIT}"))?;
+        let entries = ledger.read(&condition, "run, target_table, tenant", Some(HISTORY_LIMIT))?;
         Ok(entries.iter().map(|entry| now.run(entry)).collect())
     });
     let has_copy = |tenant: &String| scopes.iter().any(|scope| scope.tenant.as_ref() == Some(tenant));

@@ -54,6 +54,9 @@ pub fn last(plan: &CopyPlan, share: &Share, wanted: &Saved, history: &History) -
     // The count check of a round by the binlog tells expired rows from lost ones.
     let expired = found < left && plan.table.expires_rows() && matches!(saved.mark, Some(Mark::Binlog(_)));
     let has_gtids = matches!(&saved.mark, Some(Mark::Binlog(bookmark)) if !bookmark.gtids.is_empty());
+    // Each replica may have a uuid of its own. A table that was made anew shows in its count.
+    let is_another_table =
+        !plan.table.target.is_clustered() && lineage(&saved.target_uuid) != lineage(&wanted.target_uuid);
     Err(FullCopy(if saved.format < FORMAT {
         "the position was saved by clickferry 0.1.0, which could miss updates".into()
     } else if saved.format > FORMAT {
@@ -64,7 +67,7 @@ pub fn last(plan: &CopyPlan, share: &Share, wanted: &Saved, history: &History) -
         "the snapshot has changed".into()
     } else if saved.server != wanted.server && !has_gtids {
         of_another_server(&last.source_server)
-    } else if plan.table.creates || lineage(&saved.target_uuid) != lineage(&wanted.target_uuid) {
+    } else if plan.table.creates || is_another_table {
         format!("{target} is not the table that the last round filled")
     } else if saved.plan != wanted.plan || (is_own && last.scope != share.scope.target) {
         "the columns, their casts or the `where` have changed, by DDL or in the config".into()

@@ -46,7 +46,7 @@ pub fn program(plan: &CopyPlan, loading: Loading, in_target: &str) -> Result<Pro
     let way = match plan.way {
         _ if versions::suits(&plan.table, &plan.scope) => Way::Versions,
         Way::DeleteInsert => Way::DeleteInsert,
-        _ => Way::Swap,
+        _ => Way::for_any_rows(target),
     };
     let publication = Publication {
         version: plan.version,

@@ -1,5 +1,6 @@
 //! What the catalog says of a target table, and of the server that holds it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,7 @@ pub const VERSION_COLUMN: &str = "_sync_version";
 pub const DELETED_COLUMN: &str = "_sync_is_deleted";
 /// Every table of our own starts with this.
 pub const OWN_PREFIX: &str = "_clickferry_";
+pub const MASKED: &str = "'[HIDDEN]'";
 
 #[derive(Debug, Clone, Default)]
 pub struct ClickhouseServer {
@@ -23,6 +25,11 @@ pub struct ClickhouseServer {
     pub drops_at_once: bool,
     /// How many threads one of our statements may use, which is the server's cores unless a profile says otherwise.
     pub threads: usize,
+    pub is_cloud: bool,
+    /// Whether the run's database is Replicated, or holds a table whose rows are on several servers.
+    pub is_clustered: bool,
+    /// The engine of each database that the user may see.
+    pub databases: BTreeMap<String, String>,
 }
 
 impl ClickhouseServer {
@@ -33,6 +40,16 @@ impl ClickhouseServer {
     /// Whether one command attaches all partitions of a table, and does so at once.
     pub fn attaches_all_at_once(&self) -> bool {
         self.at_least(25, 1)
+    }
+
+    /// Whether the database repeats each of its DDL statements on other servers, and the user's own tables alone belong there.
+    pub fn replicates(&self, database: &str) -> bool {
+        !self.is_cloud && self.databases.get(database).is_some_and(|engine| engine == "Replicated")
+    }
+
+    /// Whether one request can hold two statements, joined by PARALLEL WITH.
+    pub fn joins_statements(&self) -> bool {
+        self.at_least(25, 3)
     }
 
     /// Whether `mysql()` takes a statement in place of a table.
@@ -162,6 +179,11 @@ impl Engine {
         wrapped([&sql].into_iter().chain(self.settings.iter().skip(1)), "  ")
     }
 
+    /// Whether the catalog masks one of its settings, as it does the arguments of an inline disk.
+    pub fn has_masked_setting(&self) -> bool {
+        self.settings.iter().any(|setting| setting.contains(MASKED))
+    }
+
     /// Whether it chooses its disks, and does not leave that to the server.
     pub fn names_its_storage(&self) -> bool {
         self.settings
@@ -184,6 +206,12 @@ impl Engine {
             self.is_replicated() && self.arguments.first().is_some_and(|path| path.starts_with('\''));
         let arguments = self.arguments.iter().skip(if keeper { 2 } else { 0 }).cloned().collect();
         Self { name, arguments, ..self.clone() }
+    }
+
+    /// The same engine on several servers. Without `keeper`, its path and replica name are the server's defaults.
+    pub fn replicated(&self, keeper: &[&str]) -> Self {
+        let arguments = keeper.iter().map(|text| quote::text(text)).chain(self.arguments.clone()).collect();
+        Self { name: format!("Replicated{}", self.name), arguments, ..self.clone() }
     }
 
     /// Whether merges fold rows with equal keys into fewer.
@@ -227,6 +255,8 @@ pub struct Shards {
     pub local: TableName,
     /// The local table's engine, when this server holds one.
     pub engine: Option<Engine>,
+    /// The local table, where each shard is to stage and publish its own rows.
+    pub staged_as: Option<Box<TargetTable>>,
 }
 
 #[derive(Debug, Clone)]
@@ -256,9 +286,19 @@ impl TargetTable {
         self.shards.as_ref().and_then(|shards| shards.engine.as_ref()).unwrap_or(&self.engine)
     }
 
+    /// The table of each shard, where that stages and publishes its own rows.
+    pub fn on_each_shard(&self) -> Option<&Self> {
+        self.shards.as_ref()?.staged_as.as_deref()
+    }
+
     /// Whether its rows live on several servers.
     pub fn is_clustered(&self) -> bool {
         self.shards.is_some() || self.engine.is_replicated()
+    }
+
+    /// On disk, on average.
+    pub fn row_bytes(&self) -> u64 {
+        self.total_bytes.checked_div(self.total_rows.unwrap_or(0)).unwrap_or(0)
     }
 
     /// Whether merges may leave fewer rows than were put in.

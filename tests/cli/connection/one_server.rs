@@ -70,7 +70,8 @@ fn the_shards_of_one_cluster_lose_no_rows_to_a_copy_into_another() {
     let cli = Cli::new(&orders).config(&config);
     orders.keeps(|| {
         let copy = cli.run(&format!("{COPY_TENANT} --clickhouse {}", other[0].url(name)));
-        copy.refused().says("shard_urls is not used");
+        copy.ok().says("shard_urls is not used");
+        assert_eq!(other[0].query(&format!("SELECT count() FROM {name}.orders")), "400");
     });
     orders.refreshes(TENANT, || {
         cli.run(COPY_TENANT).ok();

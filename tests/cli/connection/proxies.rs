@@ -108,10 +108,11 @@ fn outlasts_a_long_statement(orders: &Orders, cli: Cli, line: &str) {
     orders.refreshes(TENANT, || {
         let mut run = cli.spawn(line);
         wait_until("the read is long", || {
-            held_reads(orders, 12) != "0" || run.has_ended() || run.stderr().contains("again")
+            held_reads(orders, 12) != "0" || run.has_ended() || run.stderr().contains("silent")
         });
         drop(session);
-        run.wait().ok().never_says("again");
+        // A login may be tried again, as MySQL frees the place of a closed connection only after a moment.
+        run.wait().ok().never_says("silent");
     });
 }
 

@@ -3,10 +3,8 @@
 use clickferry_sandbox::{ClickHouse, Mysql, Pair, Sandbox};
 
 use super::gate::{Gate, Moment};
-use super::orders::{
-    COLUMNS, COPY_TENANT, EVERYTHING, INSERT_INTO_TARGET, LOAD, Orders, SHARED_PARTS, Step, TENANT,
-};
-use crate::support::{CLICKHOUSE_URL, Cli, ROUTES};
+use super::orders::{COLUMNS, COPY_TENANT, EVERYTHING, Orders, SHARED_PARTS, Step, TENANT};
+use crate::support::{Cli, ROUTES};
 
 pub const CLUSTER: &str = "both";
 
@@ -42,9 +40,12 @@ fn a_distributed_target_is_replaced_on_every_shard() {
     let odd = format!("SELECT count(), sum(id % 2) FROM {}.orders_local", orders.name());
     assert_eq!(shards[1].query(&odd), "600\t600");
 
-    // ON CLUSTER needs Keeper, which these servers lack.
     orders.change_source();
-    let cli = Cli::new(&orders);
+    orders.refreshes(TENANT, || _ = Cli::new(&orders).run(COPY_TENANT).ok().never_says("by delete"));
+
+    // Through a tunnel the shards cannot be reached, and ON CLUSTER needs Keeper, which these servers lack.
+    orders.change_source();
+    let (_tunnel, cli) = orders.gated("server");
     cli.run(&format!("{COPY_TENANT} --dry-run")).ok().says("ON CLUSTER");
     orders.keeps(|| {
         cli.run(COPY_TENANT).refused().says("shard_urls");
@@ -72,7 +73,7 @@ fn a_distributed_target_is_replaced_on_every_shard() {
     });
 
     orders.refreshes(TENANT, || {
-        gate.stop(Moment::Before, INSERT_INTO_TARGET);
+        gate.stop(Moment::Before, Step::Swap.statement());
         let run = gate.caught(cli.spawn(COPY_TENANT));
         shards[1].kill();
         gate.release();
@@ -83,41 +84,16 @@ fn a_distributed_target_is_replaced_on_every_shard() {
 }
 
 #[test]
-fn a_dead_runs_delete_that_reaches_a_shard_after_the_rerun_changes_nothing() {
+fn a_dead_runs_swap_that_reaches_a_shard_after_the_rerun_changes_nothing() {
     let shards = ClickHouse::start_cluster::<2>(CLUSTER);
     let (orders, config) = sharded_orders(&Sandbox::shared().mysql, &shards);
     let gate = Gate::start(shards[1].port());
     let config = config.replace(&shards[1].url(orders.name()), &orders.clickhouse_url_at(gate.port()));
     let cli = Cli::new(&orders).config(&config);
     orders.refreshes(TENANT, || {
-        gate.stop(Moment::Before, Step::DeleteThenInsert.statement());
+        gate.stop(Moment::Before, Step::Swap.statement());
         drop(gate.caught(cli.spawn(COPY_TENANT)));
         cli.run(COPY_TENANT).ok().says("repairing");
         gate.deliver();
-    });
-}
-
-/// Two plain servers stand in for the replicas behind ClickHouse Cloud's load balancer.
-#[test]
-fn in_cloud_mode_a_run_on_another_replica_holds_its_scope() {
-    let replicas = [(); 2].map(|()| ClickHouse::builder());
-    let hosts = replicas.each_ref().map(|replica| {
-        format!("<replica><host>127.0.0.1</host><port>{}</port></replica>", replica.tcp_port())
-    });
-    let cluster =
-        format!("<remote_servers><default><shard>{}</shard></default></remote_servers>", hosts.concat());
-    let profile = "<profiles><default><cloud_mode>1</cloud_mode></default></profiles>";
-    let replicas = replicas.map(|replica| replica.config_xml(&cluster).users_xml(profile).start());
-    let orders = Orders::with_target(Pair::new(&Sandbox::shared().mysql, &replicas[0]), SHARED_PARTS);
-    replicas[1].query(&format!("CREATE DATABASE {}", orders.name()));
-
-    let (gate, cli) = orders.gated("server");
-    orders.refreshes(TENANT, || {
-        gate.stop(Moment::Before, LOAD);
-        let holder = gate.caught(cli.spawn(COPY_TENANT));
-        let elsewhere = Cli::new(&orders).env(CLICKHOUSE_URL, replicas[1].url(orders.name()));
-        elsewhere.run(COPY_TENANT).refused().says(&holder.pid().to_string());
-        gate.release();
-        holder.wait().ok();
     });
 }

@@ -44,6 +44,8 @@ fn nor_does_a_copy_into_a_table_with_views() {
 fn nothing_is_inserted_while_no_delete_works() {
     let shards = ClickHouse::start_cluster::<2>(CLUSTER);
     let (sharded, config) = sharded_orders(&Sandbox::shared().mysql, &shards);
+    sharded
+        .clickhouse("CREATE MATERIALIZED VIEW feed ENGINE = MergeTree ORDER BY id AS SELECT id FROM orders");
     for (orders, config) in
         [(Orders::for_step(database(), Step::DeleteThenInsert), String::new()), (sharded, config)]
     {

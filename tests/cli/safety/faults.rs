@@ -292,7 +292,7 @@ fn a_kill_at_each_request_of_a_swap_loses_nothing() {
     });
 }
 
-fn setting(variable: &str, default: usize) -> usize {
+pub fn setting(variable: &str, default: usize) -> usize {
     std::env::var(variable).map_or(default, |number| number.parse().expect(variable))
 }
 
@@ -304,7 +304,7 @@ fn no_fault_loses_doubles_or_mixes_rows() {
     let plain = |step| Rig::new(Orders::for_step(Pair::new(&mysql, &shards[0]), step), step, String::new());
     let mut rigs = Vec::from(Step::ALL.map(plain));
     let (sharded, config) = sharded_orders(&mysql, &shards);
-    rigs.push(Rig::new(sharded, Step::DeleteThenInsert, config));
+    rigs.push(Rig::new(sharded, Step::Swap, config));
     rigs.push(Rig { has_writer: false, ..plain(Step::Swap) });
 
     let (mut tally, mut inserts) = (BTreeMap::<_, BTreeMap<_, usize>>::new(), 0);

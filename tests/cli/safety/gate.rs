@@ -34,6 +34,8 @@ struct State {
     held: Option<Arc<Link>>,
     /// How many more deletes are to be made void.
     deletes_to_void: usize,
+    /// A text in requests, and one of the same length to take its place.
+    rewritten: Option<[&'static str; 2]>,
     sent: Vec<String>,
     closed: bool,
 }
@@ -84,6 +86,10 @@ impl Gate {
     /// row in place, as it does a delete that another mutation has overtaken.
     pub fn void_deletes(&self, count: usize) {
         self.shared.state().deletes_to_void = count;
+    }
+
+    pub fn rewrite(&self, text: &'static str, into: &'static str) {
+        self.shared.state().rewritten = Some([text, into]);
     }
 
     pub fn deletes_to_void(&self) -> usize {
@@ -179,6 +185,11 @@ impl Shared {
 
     fn trip(&self, chunk: &mut [u8]) -> Option<Moment> {
         self.void_delete(chunk);
+        if let Some([text, into]) = self.state().rewritten
+            && let Some(start) = chunk.windows(text.len()).position(|window| window == text.as_bytes())
+        {
+            chunk[start..start + text.len()].copy_from_slice(into.as_bytes());
+        }
         // A statement with data travels in the URL.
         let text = percent_encoding::percent_decode(chunk).decode_utf8_lossy();
         let text = text.replace('+', " ");

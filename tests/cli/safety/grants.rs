@@ -9,7 +9,7 @@ use crate::support::{CLICKHOUSE_URL, Cli, MYSQL_URL};
 const PAGE: &str = include_str!("../../../docs/security.md");
 
 /// What the page grants to a user, with `database` in place of the page's own.
-fn documented(user: &str, database: &str) -> Vec<String> {
+pub fn documented(user: &str, database: &str) -> Vec<String> {
     let grants: Vec<_> = (PAGE.lines())
         .filter_map(|line| line.strip_prefix("GRANT ")?.split_once(&format!(" TO {user};")))
         .map(|(grant, _)| grant.replace("app.", &format!("{database}.")))

@@ -180,7 +180,7 @@ impl Orders {
 }
 
 /// The same text is valid, and gives the same result, on both servers.
-fn digest(table: &str, condition: &str) -> String {
+pub fn digest(table: &str, condition: &str) -> String {
     format!(
         "SELECT concat(count(*), ' rows, hash ',
                 coalesce(sum(CRC32(concat(id, ',', org_id, ',', version, ',', day))), 0))
