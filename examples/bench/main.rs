@@ -8,6 +8,7 @@ mod floor;
 mod lake;
 mod measure;
 mod refresh;
+mod replicated;
 mod report;
 mod rounds;
 mod scenarios;

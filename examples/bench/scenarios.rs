@@ -16,7 +16,8 @@ const STREAM_MEMORY: Goal = Goal::PeakMib(STREAM, 150.0);
 pub fn names() -> Vec<&'static str> {
     let on_contacts =
         ["contacts", "created", "busy", "small_tenant", "latency", "tenfold", "checks", "idle", "sync"];
-    let refreshes = ["refresh_small", "refresh_many", "refresh_large", "refresh_wear", "scaling"];
+    let refreshes =
+        ["refresh_small", "refresh_many", "refresh_large", "refresh_wear", "replicated", "scaling"];
     let of_sync = ["rounds", "rounds_wear", "rounds_versioned", "freshness", "sync_memory"];
     let others = LARGE.iter().chain([&TINY]).map(|shape| shape.name);
     on_contacts.into_iter().chain(refreshes).chain(others).chain(of_sync).chain(["iceberg", "diff"]).collect()
@@ -35,6 +36,7 @@ pub fn run(bench: &Bench, name: &str) -> Result<Table> {
         "refresh_many" => crate::refresh::many_tenants(bench),
         "refresh_large" => crate::refresh::large_tenant(bench),
         "refresh_wear" => crate::refresh::wear(bench),
+        "replicated" => crate::replicated::small_tenant(bench),
         "scaling" => crate::refresh::scaling(bench),
         "rounds_wear" => crate::rounds::wear(bench),
         "rounds" => crate::rounds::reports(bench, false),
