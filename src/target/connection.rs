@@ -13,7 +13,7 @@ use super::lookups::Lookups;
 use super::lost_answer;
 use super::relay::Relay;
 use super::settings::{ALWAYS_LIFTED, LIFTED_TO_GREET, Need, PINNED, Pins, TUNED};
-use super::topology::{Cluster, Topology};
+use super::topology::{Cluster, Topology, WITHOUT_THE_DEAD};
 use crate::problem::{Lost, ProblemKind, is_lost, kind_of, nearest_hint, problem, server_code};
 use crate::row::{Row, single};
 use crate::schema::clickhouse::quote;
@@ -39,6 +39,7 @@ pub const CLOUD_CLUSTER: &str = "default";
 const PATIENCE: Duration = Duration::from_secs(5);
 /// How long a service that was idle may take over its first answer.
 const WAKING: Duration = Duration::from_secs(45);
+const LONGEST_ON_ALL_NODES: Duration = Duration::from_secs(120);
 /// After so long, the operator is told what a run waits for.
 pub const LONG_WAIT: Duration = Duration::from_secs(10);
 
@@ -288,13 +289,15 @@ impl Connection {
 
     /// A statement that is sent once.
     pub fn request(&self, sql: impl Into<String>) -> Request<'_> {
-        let client = self.client.clone().with_setting("wait_end_of_query", "1");
+        let (client, sql) = (self.client.clone().with_setting("wait_end_of_query", "1"), sql.into());
+        // A question to all nodes has time limits of its own. Killing it would only break their connections.
+        let deadline = sql.contains(WITHOUT_THE_DEAD).then_some(LONGEST_ON_ALL_NODES);
         Request {
             connection: self,
             client,
-            sql: sql.into(),
+            sql,
             id: self.query_id("ask"),
-            deadline: None,
+            deadline,
             awaited: None,
             token: None,
         }

@@ -32,8 +32,7 @@ fn main() -> ExitCode {
     // SAFETY: the two signatures are those of chdb.h, and every string outlives the calls.
     unsafe {
         let library = loaded(dlopen(library.as_ptr(), RTLD_NOW));
-        let query: QueryCmdline =
-            std::mem::transmute(loaded(dlsym(library, c"chdb_query_cmdline".as_ptr())));
+        let query: QueryCmdline = std::mem::transmute(loaded(dlsym(library, c"chdb_query_cmdline".as_ptr())));
         let error_of: ResultError =
             std::mem::transmute(loaded(dlsym(library, c"chdb_result_error".as_ptr())));
         if let Ok(port) = std::env::var("REPLICA_PORT") {

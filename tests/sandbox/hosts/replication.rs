@@ -32,6 +32,9 @@ const POOL_INITIALIZE: usize = 0x0f1c_d280;
 /// The catalog, and its flag that lets Replicated databases run their queues.
 const CATALOG: usize = 0x228a_be00;
 const REPLICATED_DDL_IN_CATALOG: usize = 0x910;
+/// `Poco::ErrorHandler::handle`. A server logs a connection that its peer has reset; the embedded build would abort.
+const HANDLE_ERROR: usize = 0x1c8f_99c0;
+const RETURN: [u8; 1] = [0xc3];
 
 /// Parts are fetched at this address, on the number of the HTTP port. It is the config's second `listen_host`.
 const FETCH_HOST: &str = "127.0.0.2";
@@ -118,7 +121,13 @@ extern "C" fn address() -> Address {
 type HandlerFactory = unsafe extern "C" fn(Object, Object, Object, &Text, Object) -> Shared;
 
 /// Called once for each `listen_host`. The second listener gets the handler for fetches.
-unsafe extern "C" fn handlers(server: Object, config: Object, metrics: Object, name: &Text, key: Object) -> Shared {
+unsafe extern "C" fn handlers(
+    server: Object,
+    config: Object,
+    metrics: Object,
+    name: &Text,
+    key: Object,
+) -> Shared {
     static CALLS: AtomicUsize = AtomicUsize::new(0);
     let (for_fetches, is_second) =
         (Text::new("InterserverIOHTTPHandler-factory"), CALLS.fetch_add(1, Ordering::SeqCst) == 1);
@@ -126,20 +135,56 @@ unsafe extern "C" fn handlers(server: Object, config: Object, metrics: Object, n
         if is_second {
             start_ddl_worker(config);
         }
-        function::<HandlerFactory>(HANDLER_FACTORY)(server, config, metrics, if is_second { &for_fetches } else { name }, key)
+        function::<HandlerFactory>(HANDLER_FACTORY)(
+            server,
+            config,
+            metrics,
+            if is_second { &for_fetches } else { name },
+            key,
+        )
     }
 }
 
 unsafe fn start_ddl_worker(config: Object) {
-    type New = unsafe extern "C" fn(Object, c_int, &Text, &Text, Shared, Object, &Text, &Text, &Text, Object, Object);
-    let [queue, replicas, section, keeper, logger] =
-        ["/clickhouse/task_queue/ddl", "/clickhouse/task_queue/replicas", "distributed_ddl", "default", "DDLWorker"].map(Text::new);
+    type New = unsafe extern "C" fn(
+        Object,
+        c_int,
+        &Text,
+        &Text,
+        Shared,
+        Object,
+        &Text,
+        &Text,
+        &Text,
+        Object,
+        Object,
+    );
+    let [queue, replicas, section, keeper, logger] = [
+        "/clickhouse/task_queue/ddl",
+        "/clickhouse/task_queue/replicas",
+        "distributed_ddl",
+        "default",
+        "DDLWorker",
+    ]
+    .map(Text::new);
     let worker = vec![0_u128; 256].leak().as_mut_ptr() as Object;
     unsafe {
         let context = *at(GLOBAL_CONTEXT).cast::<Shared>();
         // The constructor takes one reference over.
         AtomicI64::from_ptr(context.counts.add(1)).fetch_add(1, Ordering::SeqCst);
-        function::<New>(DDL_WORKER_NEW)(worker, 1, &queue, &replicas, context, config, &section, &keeper, &logger, null_mut(), null_mut());
+        function::<New>(DDL_WORKER_NEW)(
+            worker,
+            1,
+            &queue,
+            &replicas,
+            context,
+            config,
+            &section,
+            &keeper,
+            &logger,
+            null_mut(),
+            null_mut(),
+        );
         *(*context.object.cast::<*mut u8>()).add(DDL_WORKER_IN_SHARED).cast() = worker;
         let pool = function::<unsafe extern "C" fn() -> Object>(CREATE_TABLES_POOL)();
         function::<unsafe extern "C" fn(Object, usize, usize, usize)>(POOL_INITIALIZE)(pool, 2, 0, 2);
@@ -156,14 +201,21 @@ pub unsafe fn enable(symbol: *const c_void, http_port: u16) {
     unsafe {
         dladdr(symbol, &mut found);
         BASE_AND_PORT.set((found[1], http_port)).unwrap();
-        assert!(*at(BUILD_ID.0).cast::<[u8; 8]>() == BUILD_ID.1, "this build of libchdb cannot replicate: put clickhouse on PATH");
+        assert!(
+            *at(BUILD_ID.0).cast::<[u8; 8]>() == BUILD_ID.1,
+            "this build of libchdb cannot replicate: put clickhouse on PATH"
+        );
+        overwrite(HANDLE_ERROR, &RETURN);
         redirect(GET_CREDENTIALS, credentials as _);
         redirect(GET_ADDRESS, address as _);
         redirect(GET_SCHEME, scheme as _);
         // A call reaches only nearby code, so it goes through the unused rest of a redirected function.
         let stepping_stone = GET_ADDRESS + 16;
         redirect(stepping_stone, handlers as _);
-        overwrite(HANDLER_FACTORY_CALL + 1, &((stepping_stone - (HANDLER_FACTORY_CALL + 5)) as u32).to_le_bytes());
+        overwrite(
+            HANDLER_FACTORY_CALL + 1,
+            &((stepping_stone - (HANDLER_FACTORY_CALL + 5)) as u32).to_le_bytes(),
+        );
         // The embedded build has no uuid of its own.
         let port = u64::from(http_port);
         *at(SERVER_UUID).cast::<[u64; 2]>() = [0x4000 | port << 32, 1 << 63 | port];
