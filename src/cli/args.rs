@@ -48,6 +48,16 @@ pub enum Command {
     /// Compare schemas and show each column's cast; exits 1 on drift
     #[command(after_help = "Example:\n  clickferry diff --all --format github")]
     Diff(DiffFlags),
+    /// Remove a tenant from ClickHouse, physically; exits 1 if a table may still hold it
+    #[command(
+        after_help = "Example:\n  clickferry purge --tenant 42 --dry-run",
+        mut_arg("table", |arg| arg.help("A table, by its name on either server; repeatable [default: all]")),
+        mut_arg("all", |arg| arg.help("Every table of the ClickHouse database")),
+        mut_arg("tenant", |arg| arg.help("The tenant to remove; repeatable")),
+        mut_arg("all_tenants", |arg| arg.hide(true)),
+        mut_arg("null_as", |arg| arg.hide(true))
+    )]
+    Purge(PurgeFlags),
     /// Show what was copied and when, and the copies that are running
     #[command(
         after_help = "Examples:\n  clickferry status\n  clickferry status --table contacts --history\n  \
@@ -221,6 +231,12 @@ pub struct ScopeFlags {
     /// Only this tenant's rows; repeatable
     #[arg(long, value_name = "TENANT", allow_negative_numbers = true)]
     pub tenant: Vec<String>,
+    /// The same for each line of this file, or of stdin for -
+    #[arg(long, value_name = "FILE")]
+    pub tenants_from: Option<PathBuf>,
+    /// Every tenant that MySQL has rows of, apart from purged ones
+    #[arg(long, conflicts_with_all = ["tenant", "tenants_from"])]
+    pub all_tenants: bool,
     /// The column that holds the tenant [default: org_id or tenant_id]
     #[arg(long, value_name = "COLUMN")]
     pub tenant_column: Option<String>,
@@ -334,6 +350,15 @@ pub struct DiffFlags {
     /// Record today's differences in the config, so that only new ones are drift
     #[arg(long)]
     pub accept: bool,
+    #[command(flatten)]
+    pub scope: ScopeFlags,
+}
+
+#[derive(Debug, Args)]
+pub struct PurgeFlags {
+    /// Show what would go, and remove nothing
+    #[arg(long)]
+    pub dry_run: bool,
     #[command(flatten)]
     pub scope: ScopeFlags,
 }

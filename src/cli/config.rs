@@ -110,13 +110,18 @@ impl Config {
 
 /// A text file, without the byte order mark and line ends of Windows.
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = File::open(path).and_then(read_limited).map_err(|error| {
+    as_text(&path.display().to_string(), File::open(path).and_then(read_limited))
+}
+
+/// The same for what was read from `name`.
+pub fn as_text(name: &str, read: io::Result<String>) -> Result<String> {
+    let text = read.map_err(|error| {
         let hint = match error.kind() {
             io::ErrorKind::InvalidData => "save it as UTF-8",
             io::ErrorKind::FileTooLarge => "check that the path names the right file",
             _ => "check the path and its permissions",
         };
-        problem(format!("cannot read {}: {error}", path.display()), hint)
+        problem(format!("cannot read {name}: {error}"), hint)
     })?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
@@ -128,7 +133,12 @@ pub fn read_limited(source: impl Read) -> io::Result<String> {
         let why = format!("it is larger than the limit of {MOST_MEGABYTES} MB");
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
     }
-    io::read_to_string(&bytes[..])
+    // PowerShell's `>` writes UTF-16.
+    let Some(pairs) = bytes.strip_prefix(b"\xff\xfe") else { return io::read_to_string(&bytes[..]) };
+    let units = pairs.as_chunks().0.iter().map(|pair| u16::from_le_bytes(*pair));
+    char::decode_utf16(units)
+        .collect::<Result<_, _>>()
+        .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 
 /// The parser's own report quotes the line, which may hold a password.

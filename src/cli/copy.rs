@@ -5,12 +5,13 @@ use anyhow::Result;
 use super::args::{CopyFlags, Global};
 use super::config::Config;
 use super::{Exit, settings};
-use crate::commands::copy;
+use crate::commands::{copy, tenants};
 use crate::plan::copy::Failed;
 use crate::plan::job::{CopyJob, Limits, Selection};
 use crate::plan::options::Allowed;
 use crate::report;
 use crate::report::dry_run::Script;
+use crate::source::Source;
 use crate::target::Target;
 
 /// One reader keeps up with a rate limit below this, and loads MySQL more evenly than several.
@@ -19,7 +20,7 @@ const ONE_READER_RATE: u64 = 200_000;
 pub fn run(global: &Global, config: &Config, flags: &CopyFlags) -> Result<Exit> {
     let job = job(global, config, flags)?;
     let (source, target) = settings::connect(global, config)?;
-    let job = sized(&job, global, &target);
+    let job = completed(&job, global, &*source, &target)?;
     if flags.dry_run {
         let previews = copy::preview_all(&*source, &target, &job)?;
         let scripts: Vec<_> = previews.into_iter().map(|preview| preview.map(Script::of_copy)).collect();
@@ -35,10 +36,11 @@ pub fn exit<T>(results: &[Result<T, Failed>]) -> Exit {
     if results.iter().all(Result::is_ok) { Exit::Fine } else { Exit::Failed }
 }
 
-/// The job with as many readers as suit this server.
-pub fn sized(job: &CopyJob, global: &Global, target: &Target) -> CopyJob {
+/// The job with what only the servers can tell: how many readers suit them, and who all tenants are.
+pub fn completed(job: &CopyJob, global: &Global, source: &dyn Source, target: &Target) -> Result<CopyJob> {
     let is_slow = job.limits.rows_per_second.is_some_and(|rate| rate < ONE_READER_RATE);
-    CopyJob { jobs: if is_slow { 1 } else { global.jobs(&target.clickhouse) }, ..job.clone() }
+    let (selection, _) = tenants::resolve(source, target, &job.selection)?;
+    Ok(CopyJob { selection, jobs: if is_slow { 1 } else { global.jobs(&target.clickhouse) }, ..job.clone() })
 }
 
 pub fn job(global: &Global, config: &Config, flags: &CopyFlags) -> Result<CopyJob> {

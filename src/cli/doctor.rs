@@ -29,7 +29,7 @@ pub fn run(global: &Global, config: &Config, scope: &ScopeFlags) -> Result<Exit>
             })
             .transpose()?,
         layout: settings::layout(global, config),
-        plans: scope.all || job.selection.tables.is_some() || !scope.tenant.is_empty(),
+        plans: scope.all || job.selection.tables.is_some() || !job.selection.tenants.is_empty(),
         mysql,
         clickhouse,
         job,

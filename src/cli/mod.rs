@@ -12,9 +12,11 @@ mod init;
 mod manual;
 mod overrides;
 mod password;
+mod purge;
 mod settings;
 mod status;
 mod sync;
+mod tenant_list;
 mod tunnel;
 mod url_options;
 mod verify;
@@ -59,6 +61,7 @@ pub fn run(arguments: &Arguments) -> Result<Exit> {
         Command::Sync(flags) => sync::run(global, &config()?, flags),
         Command::Verify(flags) => verify::run(global, &config()?, flags),
         Command::Diff(flags) => diff::run(global, &config()?, flags),
+        Command::Purge(flags) => purge::run(global, &config()?, flags),
         Command::Status(flags) => status::run(global, &config()?, flags),
         Command::Find(flags) => find::run(global, &config()?, flags),
         Command::Doctor(scope) => doctor::run(global, &config()?, scope),

@@ -71,6 +71,14 @@ pub fn combine(
     source: SourceAddress,
     clickhouse: ClickhouseEndpoint,
 ) -> Result<Settings> {
+    Ok(Settings { layout: layout_with_shards(global, config, &clickhouse)?, source, clickhouse })
+}
+
+pub fn layout_with_shards(
+    global: &Global,
+    config: &Config,
+    clickhouse: &ClickhouseEndpoint,
+) -> Result<Layout> {
     let shard = |shard: Parsed| {
         let own_user = !shard.user.is_empty() && shard.user != clickhouse.user;
         let shared_password = || if own_user { Password::default() } else { clickhouse.password.clone() };
@@ -86,7 +94,7 @@ pub fn combine(
         })
     };
     let shard_urls = shard_urls(global, config)?.into_iter().map(shard).collect::<Result<_>>()?;
-    Ok(Settings { source, clickhouse, layout: Layout { shard_urls, ..layout(global, config) } })
+    Ok(Layout { shard_urls, ..layout(global, config) })
 }
 
 /// Without the shards' URLs.
@@ -262,9 +270,11 @@ pub fn selection(flags: &ScopeFlags, config: &Config) -> Result<Selection> {
             "pass --table NAME or --all, or list tables in the config",
         ));
     }
+    let listed = flags.tenants_from.as_deref().map(super::tenant_list::read).transpose()?;
     Ok(Selection {
         tables: (!flags.all).then_some(named),
-        tenants: distinct(&flags.tenant),
+        tenants: distinct(&[flags.tenant.clone(), listed.unwrap_or_default()].concat()),
+        all_tenants: flags.all_tenants,
         configured: config.tables.clone(),
         tenant_column: flags.tenant_column.clone(),
         null_as: flags.null_as.clone(),

@@ -9,6 +9,7 @@ use super::config::Config;
 use super::copy::{self, exit};
 use super::{Exit, settings};
 use crate::commands::sync::{self, SyncJob};
+use crate::source::Source;
 use crate::target::Target;
 use crate::{cancel, console, report};
 
@@ -24,7 +25,7 @@ pub fn run(global: &Global, config: &Config, flags: &SyncFlags) -> Result<Exit> 
         return repeat(global, config, &job, period);
     }
     let (source, target) = settings::connect(global, config)?;
-    let job = sized(&job, global, &target);
+    let job = completed(&job, global, &*source, &target)?;
     if flags.copy.dry_run {
         let previews = sync::preview(&*source, &target, &job)?;
         let scripts: Vec<_> = previews.into_iter().map(|preview| preview.map(report::sync::script)).collect();
@@ -36,8 +37,8 @@ pub fn run(global: &Global, config: &Config, flags: &SyncFlags) -> Result<Exit> 
     Ok(exit(&results))
 }
 
-fn sized(job: &SyncJob, global: &Global, target: &Target) -> SyncJob {
-    SyncJob { copy: copy::sized(&job.copy, global, target), ..job.clone() }
+fn completed(job: &SyncJob, global: &Global, source: &dyn Source, target: &Target) -> Result<SyncJob> {
+    Ok(SyncJob { copy: copy::completed(&job.copy, global, source, target)?, ..job.clone() })
 }
 
 /// Each round connects and locks afresh. A first round in which nothing works is taken for a wrong
@@ -48,7 +49,7 @@ fn repeat(global: &Global, config: &Config, job: &SyncJob, period: Duration) -> 
     for round in 1.. {
         let started = Instant::now();
         let finished = settings::connect(global, config).and_then(|(source, target)| {
-            sync::round(&*source, &target, &sized(job, global, &target), |scope| {
+            sync::round(&*source, &target, &completed(job, global, &*source, &target)?, |scope| {
                 report::sync::failed(global.format, scope)
             })
         });

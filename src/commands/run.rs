@@ -55,7 +55,7 @@ impl<'a> Run<'a> {
             target.prepare_to_write()?;
             let survey = || planning::survey(target, scopes);
             let (surveyed, recovered) = parallel::both(survey, || {
-                recover::recover(source, target, lock.held(), job.resume, &changes)
+                recover::recover(Some(source), target, lock.held(), job.resume, &changes)
             });
             let Recovered { touched, resumable, blocked } = recovered?;
             let whole =

@@ -66,7 +66,7 @@ pub struct Recovered {
 
 /// Finishes all that dead runs left half done in the tables of `scopes`, whichever tenants they had.
 pub fn recover(
-    source: &dyn Source,
+    source: Option<&dyn Source>,
     target: &Target,
     scopes: &[Claimed],
     resume: bool,
@@ -92,7 +92,7 @@ pub fn recover(
     }
     for run in &runs {
         target.clickhouse.kill(&query_prefix(run));
-        source.stop_reads(run);
+        source.inspect(|source| source.stop_reads(run));
     }
     let entries = target.ledger.read(
         &format!("run IN ({}) AND result IN ('publishing', 'ok')", quote::list(&runs)),

@@ -13,6 +13,8 @@ pub struct Selection {
     pub tables: Option<Vec<String>>,
     /// Empty for whole tables.
     pub tenants: Vec<String>,
+    /// Whether `tenants` is yet to be filled with all those of the source.
+    pub all_tenants: bool,
     pub configured: BTreeMap<String, TableOptions>,
     pub tenant_column: Option<String>,
     /// `--null-as`: `column` or `table.column`, and the value.

@@ -8,7 +8,7 @@ use crate::plan::scope::Scope;
 use crate::plan::sync::keys::sorts_by;
 use crate::plan::table::TablePlan;
 use crate::plan::work_tables::{alter, attach_all};
-use crate::schema::clickhouse::table::{DELETED_COLUMN, VERSION_COLUMN};
+use crate::schema::clickhouse::table::{DELETED_COLUMN, TargetTable, VERSION_COLUMN};
 use crate::schema::clickhouse::{quote, syntax};
 
 /// A tombstone must merge with its row, and with no other tenant's or shard's.
@@ -44,13 +44,24 @@ pub fn tasks(Attempt { publication, state, server, .. }: &Attempt) -> Vec<Task> 
     tasks
 }
 
-/// A tombstone for each old row that no new row will merge with. It is made from the old row, so it
-/// also reaches one whose sort key or partition has changed.
+/// Whether a tombstone needs the column's old value: for a key, a TTL or a constraint, or to compute what they use.
+fn is_needed(target: &TargetTable, column: &str) -> bool {
+    let head = syntax::split_once(&target.definition, " ENGINE = ").map_or("", |(head, _)| head);
+    let rules =
+        syntax::call(head.find(" (`").map_or("", |at| &head[at + 1..])).1.into_iter().filter_map(|item| {
+            item.strip_prefix("CONSTRAINT ").or_else(|| Some(syntax::split_once(item, " MATERIALIZED ")?.1))
+        });
+    rules.chain([target.engine.sql().as_str()]).any(|rule| syntax::mentions(rule, column))
+}
+
+/// A tombstone for each old row that no new row will merge with. It has the old row's key, so it
+/// also reaches one whose sort key or partition has changed, and none of its other values.
 fn add_tombstones(Publication { target, staging, scope, version, .. }: &Publication) -> String {
     let values = target.carried().map(|column| match column.name.as_str() {
         VERSION_COLUMN => format!("CAST({version}, {})", quote::text(&column.kind.text)),
         DELETED_COLUMN => "1".into(),
-        name => quote::name(name),
+        name if is_needed(target, name) => quote::name(name),
+        _ => format!("defaultValueOfTypeName({})", quote::text(&column.kind.text)),
     });
     // As text, since IN matches no NULL.
     let key = format!("toString(tuple({}))", target.engine.folding_key().join(", "));

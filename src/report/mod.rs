@@ -8,6 +8,7 @@ pub mod dry_run;
 pub mod find;
 pub mod init;
 mod moment;
+pub mod purge;
 #[cfg(test)]
 mod snapshots;
 pub mod status;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::ledger::{Entry, Outcome};
+use super::ledger::{Entry, Outcome, PURGE};
 use crate::plan::rules::Rules;
 use crate::schema::clickhouse::table::TableName;
 
@@ -113,6 +113,17 @@ impl History {
         let mut rules: Vec<Rules> = entries.iter().filter_map(|entry| Some(entry.saved()?.rules)).collect();
         rules.dedup();
         rules
+    }
+
+    /// The tenants whose last good run in this table was a purge.
+    pub fn purged(&self, target: &TableName) -> impl Iterator<Item = &str> {
+        let is_last = |entry: &&Entry| {
+            self.last(target, entry.tenant.as_deref(), Outcome::Ok)
+                .is_some_and(|last| last.at_micros == entry.at_micros)
+        };
+        let purges: Vec<&Entry> =
+            self.of_table(target).filter(|entry| entry.command == PURGE).filter(is_last).collect();
+        purges.into_iter().filter_map(|entry| entry.tenant.as_deref())
     }
 
     /// Whether the scope's last copy was a first load that died while publishing.

@@ -21,6 +21,8 @@ use crate::schema::clickhouse::table::TableName;
 use crate::stored::known;
 
 pub const NAME: &str = "_clickferry_ledger";
+/// The `command` of a row which says that its tenant was removed for good.
+pub const PURGE: &str = "purge";
 /// In a cluster, this field of `position` names the server that the run went through.
 const VIA: &str = "via";
 

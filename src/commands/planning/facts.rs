@@ -2,11 +2,13 @@
 
 use anyhow::Result;
 
+use crate::console;
 use crate::execute::origin;
 use crate::plan::hazards::{self, Facts, Strangers};
 use crate::plan::rules::Rules;
 use crate::plan::scope::{Scope, Tenant};
 use crate::plan::table::TablePlan;
+use crate::problem::problem;
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::{TargetTable, VERSION_COLUMN};
 use crate::schema::mysql::select::Condition;
@@ -97,6 +99,38 @@ fn note_strangers(
     };
     shares.into_iter().for_each(|(facts, _)| facts.strangers = Some(strangers));
     Ok(())
+}
+
+/// A copy of the whole table must not bring a purged tenant back. One that names the tenant may, and says so.
+pub fn check_purged(source: &dyn Source, survey: &Survey, plan: &TablePlan, scope: &Scope) -> Result<()> {
+    let name = &plan.target.name;
+    let purged: Vec<Tenant> =
+        survey.history.purged(name).filter_map(|tenant| Tenant::new(plan, tenant).ok()).collect();
+    for tenant in
+        purged.iter().filter(|purged| scope.tenants.iter().any(|tenant| tenant.value == purged.value))
+    {
+        console::warn(&format!("tenant {} was purged from {name}, and is being copied again", tenant.value));
+    }
+    if purged.is_empty() || !scope.tenants.is_empty() {
+        return Ok(());
+    }
+    let purged = Scope::of(plan, purged);
+    match purged
+        .tenants
+        .iter()
+        .zip(source.count_shares(plan.source(), &purged)?)
+        .find(|(_, count)| *count > 0)
+    {
+        Some((tenant, count)) => Err(problem(
+            format!(
+                "tenant {} was purged from {name}, and the whole table would bring its {} back",
+                tenant.value,
+                console::rows(count)
+            ),
+            "delete them in MySQL, or use --all-tenants, which leaves the tenant out; a copy with --tenant ends its purge",
+        )),
+        None => Ok(()),
+    }
 }
 
 /// A `_sync_version` above every one there is, and above what a script that counts in seconds last wrote.

@@ -254,6 +254,7 @@ impl Planner<'_> {
         else {
             return Ok(None);
         };
+        facts::check_purged(source, survey, &table, &scope)?;
         let (facts, spellings) = parallel::both(
             || {
                 Ok::<_, anyhow::Error>((

@@ -8,7 +8,7 @@ use crate::plan::job::Selection;
 use crate::plan::table::tenant_column;
 use crate::schema::clickhouse::table::{TableName, TargetTable};
 use crate::schema::mysql::table::same_name;
-use crate::target::ledger::{Entry, Outcome};
+use crate::target::ledger::{Entry, Outcome, PURGE};
 use crate::target::lock::Holder;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -22,6 +22,7 @@ pub enum State {
     Died,
     /// The target table is gone.
     Dropped,
+    Purged,
     Never,
 }
 
@@ -100,6 +101,13 @@ impl<'a> Recorded<'a> {
             || self.entries.iter().copied().filter(|entry| entry.tenant.is_none() || is_own(entry));
         let copy = covering().find(is_good);
         let attempt = covering().take_while(|entry| !is_good(entry)).find(is_own).map(|entry| now.run(entry));
+        let is_purged = self
+            .entries
+            .iter()
+            .copied()
+            .filter(is_own)
+            .find(is_good)
+            .is_some_and(|entry| entry.command == PURGE);
         let age = self.existing.and(copy).map(|copy| now.age(copy));
         ScopeStatus {
             table: self.name.into(),
@@ -108,10 +116,11 @@ impl<'a> Recorded<'a> {
             result: match (copy, &attempt) {
                 (_, Some(attempt)) => attempt.result,
                 (None, _) => State::Never,
+                _ if is_purged => State::Purged,
                 _ if self.existing.is_none() => State::Dropped,
                 _ => State::Ok,
             },
-            stale: max_age.is_some_and(|limit| age.is_none_or(|age| age > limit)),
+            stale: !is_purged && max_age.is_some_and(|limit| age.is_none_or(|age| age > limit)),
             copy: copy.map(|entry| now.run(entry)),
             attempt,
         }
@@ -135,6 +144,7 @@ impl Now<'_> {
             table: entry.source_table.clone(),
             tenant: entry.tenant.clone(),
             result: match entry.result {
+                Outcome::Ok if entry.command == PURGE => State::Purged,
                 Outcome::Ok => State::Ok,
                 Outcome::Failed => State::Failed,
                 Outcome::Interrupted => State::Interrupted,

@@ -6,6 +6,7 @@ mod faults;
 mod ledger;
 mod outages;
 mod proxies;
+mod purge;
 mod replicated;
 mod sharded;
 

@@ -39,6 +39,9 @@ fn with_nodes_down() {
     sharded.through(0).run(COPY_TENANT).ok().never_says(BY_DELETE);
     sharded.assert_placed([0, 3]);
     sharded.through(0).run("doctor").ok().says(&format!("Down: 127.0.0.1:{}", nodes[1].tcp_port()));
+    for site in [&replicated, &sharded] {
+        site.through(0).run("purge --tenant 8").exits(1).says("could not be asked");
+    }
     empty.through(0).run(COPY_ALL).refused().says("does not answer");
 
     nodes[3].kill();

@@ -1,0 +1,150 @@
+//! `--all-tenants`: finding the tenants that MySQL has, and those that only ClickHouse still has.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::connect::servers;
+use super::planning::inspect;
+use super::purge;
+use crate::console::{self, number};
+use crate::parallel;
+use crate::plan::create::Probed;
+use crate::plan::job::Selection;
+use crate::plan::options::Allowed;
+use crate::plan::scope::{Scope, Tenant, bytewise};
+use crate::plan::table::{Inspected, TablePlan};
+use crate::problem::problem;
+use crate::schema::clickhouse::quote;
+use crate::schema::mysql::select::Select;
+use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::types::Kind;
+use crate::source::{Source, over_mounted};
+use crate::target::Target;
+
+const TABLES_AT_ONCE: usize = 4;
+
+/// The selection with its tenants spelled out, and the tenants that have vanished from its tables in MySQL.
+pub fn resolve(
+    source: &dyn Source,
+    target: &Target,
+    selection: &Selection,
+) -> Result<(Selection, Vec<String>)> {
+    if !selection.all_tenants {
+        return Ok((selection.clone(), Vec::new()));
+    }
+    let all = inspect::tables(source, target, selection)?;
+    let tables: Vec<(&Inspected, &SourceColumn)> =
+        all.iter().filter_map(|table| Some((table, table.tenant_column().ok()??))).collect();
+    if let (Some(first), true) = (all.first(), tables.is_empty()) {
+        return Err(first.tenant_column().err().unwrap_or_else(|| first.no_tenant_column()).into());
+    }
+    let found = parallel::map(&tables, TABLES_AT_ONCE, |(table, column)| in_source(source, table, column));
+    let mut tenants = sorted(found.into_iter().collect::<Result<Vec<_>>>()?.concat());
+    let held =
+        parallel::map(&tables, TABLES_AT_ONCE, |(table, _)| only_in_target(source, target, table, &tenants));
+    let vanished = sorted(held.into_iter().collect::<Result<Vec<_>>>()?.concat());
+
+    let purged = purge::purged_tenants(target)?;
+    let left_out: Vec<String> = tenants.extract_if(.., |tenant| purged.contains(tenant)).collect();
+    if !left_out.is_empty() {
+        console::note(&format!(
+            "left out, as purged: {}. A copy with --tenant brings one back",
+            some_of(&left_out)
+        ));
+    }
+    if !vanished.is_empty() {
+        console::warn(&format!(
+            "these tenants have vanished from MySQL, and keep their rows in ClickHouse: {}. `clickferry purge` removes one",
+            some_of(&vanished)
+        ));
+    }
+    if tenants.is_empty() {
+        return Err(problem(
+            "--all-tenants finds no tenant to copy in the selected tables",
+            "check the database in the MySQL URL, and the tenant column",
+        ));
+    }
+    Ok((Selection { tenants, all_tenants: false, ..selection.clone() }, vanished))
+}
+
+/// Numbers go by their value.
+fn sorted(tenants: Vec<String>) -> Vec<String> {
+    let ordered =
+        BTreeSet::from_iter(tenants.into_iter().map(|tenant| (tenant.parse::<i128>().ok(), tenant)));
+    ordered.into_iter().map(|(_, tenant)| tenant).collect()
+}
+
+fn some_of(tenants: &[String]) -> String {
+    const NAMED: usize = 50;
+    let named: Vec<String> =
+        tenants.iter().take(NAMED).map(|tenant| tenant.escape_debug().to_string()).collect();
+    let more = tenants
+        .len()
+        .checked_sub(NAMED)
+        .filter(|more| *more > 0)
+        .map(|more| format!(", and {} more", number(more as u64)));
+    named.join(", ") + &more.unwrap_or_default()
+}
+
+/// As `--tenant` takes them.
+fn in_source(source: &dyn Source, table: &Inspected, column: &SourceColumn) -> Result<Vec<String>> {
+    // Grouping by a bare column lets MySQL skip through its index. A collation would join spellings.
+    let bare = if column.is_expression() { "1" } else { &column.sql };
+    let (key, group) = match column.kind.kind {
+        Kind::Text | Kind::Enum(_) | Kind::Uuid => (bytewise(column), "1"),
+        Kind::Binary { .. } => (column.sql.clone(), bare),
+        _ => (format!("CAST({} + 0 AS CHAR)", column.sql), bare),
+    };
+    let (name, rows) = (&table.source.name, table.condition());
+    let select = Select::new(
+        [format!("HEX({key})")],
+        format!("FROM {}{} GROUP BY {group}", table.source.for_reading(), rows.mysql()),
+    );
+    let mounted = format!("DISTINCT hex(toString({}))", quote::name(&column.name));
+    let mut tenants = Vec::new();
+    for row in source.ask(&table.source, &select, &|name| over_mounted(name, &mounted, &rows))? {
+        match (row.get(0), &column.kind.kind) {
+            (None, _) => console::note(&format!(
+                "rows of {name} whose {} is NULL belong to no tenant, and are left out",
+                column.name
+            )),
+            (Some(digits), Kind::Binary { length: Some(_) }) => {
+                tenants.push(format!("0x{}", digits.to_lowercase()))
+            }
+            (Some(digits), _) => tenants.push(String::from_utf8(hex::decode(digits)?).map_err(|_| {
+                problem(
+                    format!("{name}.{} holds the tenant 0x{digits}, which is no text", column.name),
+                    "copy that table whole",
+                )
+            })?),
+        }
+    }
+    Ok(tenants)
+}
+
+fn only_in_target(
+    source: &dyn Source,
+    target: &Target,
+    table: &Inspected,
+    tenants: &[String],
+) -> Result<Vec<String>> {
+    // The run itself reports what keeps a table from being planned.
+    let plan = TablePlan::new(table.clone(), &Allowed::default(), &Probed::new(), servers(source, target));
+    let Some(plan) = plan.ok().filter(|plan| !plan.creates) else { return Ok(Vec::new()) };
+    let scope =
+        Scope::of(&plan, tenants.iter().filter_map(|tenant| Tenant::new(&plan, tenant).ok()).collect());
+    let Some(tenant) = scope.tenant() else { return Ok(Vec::new()) };
+    let column = quote::name(&tenant.target_column);
+    let spelled = match tenant.column.kind.kind {
+        Kind::Binary { length: Some(_) } => format!("concat('0x', lower(hex({column})))"),
+        _ => format!("toString({column})"),
+    };
+    let others = plan.target.live(&format!("NOT ({})", scope.target));
+    Ok(target
+        .clickhouse
+        .rows(&format!("SELECT DISTINCT {spelled} FROM {others}"))?
+        .iter()
+        .map(|row| row.text(0))
+        .collect())
+}
