@@ -115,6 +115,9 @@ pub struct Global {
         hide_env_values = true
     )]
     pub clickhouse: Option<String>,
+    /// One MySQL database for each tenant, such as 'shop_{tenant}'
+    #[arg(long, global = true, value_name = "PATTERN", conflicts_with = "iceberg")]
+    pub databases: Option<String>,
     /// MySQL's address as ClickHouse sees it
     #[arg(
         long,

@@ -38,6 +38,8 @@ pub struct MysqlSection {
     pub ca_file: Option<PathBuf>,
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
+    pub databases: Option<String>,
+    pub shard_urls: Vec<String>,
     pub address_from_clickhouse: Option<String>,
     pub named_collection: Option<String>,
     pub tunnel: Option<Vec<String>>,

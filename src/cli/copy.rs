@@ -5,42 +5,51 @@ use anyhow::Result;
 use super::args::{CopyFlags, Global};
 use super::config::Config;
 use super::{Exit, settings};
-use crate::commands::{copy, tenants};
+use crate::commands::copy;
+use crate::commands::homes::{self, Visit};
 use crate::plan::copy::Failed;
 use crate::plan::job::{CopyJob, Limits, Selection};
 use crate::plan::options::Allowed;
 use crate::report;
 use crate::report::dry_run::Script;
-use crate::source::Source;
-use crate::target::Target;
 
 /// One reader keeps up with a rate limit below this, and loads MySQL more evenly than several.
 const ONE_READER_RATE: u64 = 200_000;
 
 pub fn run(global: &Global, config: &Config, flags: &CopyFlags) -> Result<Exit> {
     let job = job(global, config, flags)?;
-    let (source, target) = settings::connect(global, config)?;
-    let job = completed(&job, global, &*source, &target)?;
+    let settings = settings::settings(global, config)?;
     if flags.dry_run {
-        let previews = copy::preview_all(&*source, &target, &job)?;
-        let scripts: Vec<_> = previews.into_iter().map(|preview| preview.map(Script::of_copy)).collect();
-        report::dry_run::print(global.format, &target.clickhouse, &scripts);
+        let preview = |visit: Visit| {
+            let previews = copy::preview_all(visit.source, visit.target, &at_home(&job, global, &visit))?;
+            Ok(previews.into_iter().map(|preview| preview.map(Script::of_copy)).collect())
+        };
+        let (scripts, clickhouse) = homes::visit(&settings, &job.selection, preview, Err)?;
+        report::dry_run::print(global.format, &clickhouse, &scripts);
         return Ok(exit(&scripts));
     }
-    let results = copy::run(&*source, &target, &job, |result| report::copy::one(global.format, result))?;
+    let report = |result: &_| report::copy::one(global.format, result);
+    let copy = |visit: Visit| copy::run(visit.source, visit.target, &at_home(&job, global, &visit), report);
+    let (results, _) = homes::visit(&settings, &job.selection, copy, |failed| reported(failed, report))?;
     report::copy::all(global.format, &results);
     Ok(exit(&results))
+}
+
+pub fn reported<T>(failed: Failed, report: impl Fn(&Result<T, Failed>)) -> Result<T, Failed> {
+    let result = Err(failed);
+    report(&result);
+    result
 }
 
 pub fn exit<T>(results: &[Result<T, Failed>]) -> Exit {
     if results.iter().all(Result::is_ok) { Exit::Fine } else { Exit::Failed }
 }
 
-/// The job with what only the servers can tell: how many readers suit them, and who all tenants are.
-pub fn completed(job: &CopyJob, global: &Global, source: &dyn Source, target: &Target) -> Result<CopyJob> {
+/// The job for one home's tenants, with as many readers as suit this server.
+pub fn at_home(job: &CopyJob, global: &Global, visit: &Visit) -> CopyJob {
     let is_slow = job.limits.rows_per_second.is_some_and(|rate| rate < ONE_READER_RATE);
-    let (selection, _) = tenants::resolve(source, target, &job.selection)?;
-    Ok(CopyJob { selection, jobs: if is_slow { 1 } else { global.jobs(&target.clickhouse) }, ..job.clone() })
+    let jobs = if is_slow { 1 } else { global.jobs(&visit.target.clickhouse) };
+    CopyJob { selection: visit.selection.clone(), jobs, ..job.clone() }
 }
 
 pub fn job(global: &Global, config: &Config, flags: &CopyFlags) -> Result<CopyJob> {

@@ -7,7 +7,9 @@ use super::args::{DiffFlags, Global};
 use super::config::{Config, read_text};
 use super::{Exit, settings};
 use crate::commands::connect::servers;
+use crate::commands::homes::{self, Visit};
 use crate::commands::planning::inspect;
+use crate::plan::copy::Failed;
 use crate::plan::create::Probed;
 use crate::plan::drift::{self, Drift};
 use crate::plan::options::Allowed;
@@ -17,22 +19,36 @@ use crate::{console, report};
 
 pub fn run(global: &Global, config: &Config, flags: &DiffFlags) -> Result<Exit> {
     let selection = settings::selection(&flags.scope, config)?;
-    let (source, target) = settings::connect(global, config)?;
-    let mut tables = Vec::new();
-    for table in inspect::tables(&*source, &target, &selection)? {
-        if table.options.tenant_column.is_some() && selection.tables.is_some() {
-            table.tenant_column()?.ok_or_else(|| table.no_tenant_column())?;
+    let compare = |Visit { source, target, selection, name, .. }: Visit| {
+        let mut tables = Vec::new();
+        for table in inspect::tables(source, target, &selection)? {
+            if table.options.tenant_column.is_some() && selection.tables.is_some() {
+                table.tenant_column()?.ok_or_else(|| table.no_tenant_column())?;
+            }
+            let plan = TablePlan::new(table, &Allowed::default(), &Probed::new(), servers(source, target))?;
+            let drift = drift::find(&plan);
+            tables.push((plan, drift));
         }
-        let plan = TablePlan::new(table, &Allowed::default(), &Probed::new(), servers(&*source, &target))?;
-        let drift = drift::find(&plan);
-        tables.push((plan, drift));
-    }
-    if flags.accept {
-        accept(config, source.place().ignores_case, &mut tables)?;
-    }
-    report::diff::print(global.format, &tables);
+        // What is accepted is so for all homes, and is taken from the first.
+        if flags.accept && selection.home.unwrap_or(0) == 0 {
+            accept(config, source.place().ignores_case, &mut tables)?;
+        }
+        Ok(tables.into_iter().map(|table| Some((name.clone(), table))).collect())
+    };
+    let failed = |failed: Failed| {
+        report::failure(global.format, &failed.title(), &failed.error);
+        None
+    };
+    let (compared, _) = homes::visit(&settings::settings(global, config)?, &selection, compare, failed)?;
+    let has_failed = compared.iter().any(Option::is_none);
+    let (homes, tables): (Vec<_>, Vec<_>) = compared.into_iter().flatten().unzip();
+    report::diff::print(global.format, &tables, &homes, has_failed);
     let has_drift = tables.iter().flat_map(|(_, drift)| drift).any(|drift| !drift.accepted);
-    Ok(if has_drift { Exit::Found } else { Exit::Fine })
+    Ok(match (has_failed, has_drift) {
+        (true, _) => Exit::Failed,
+        (_, true) => Exit::Found,
+        _ => Exit::Fine,
+    })
 }
 
 /// Rewrites each table's `accepted` list, and keeps the rest of the file as it is.

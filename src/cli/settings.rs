@@ -8,20 +8,16 @@ use super::endpoint::{CLICKHOUSE, Kind, MYSQL, Parsed};
 use super::password::{self, Sources};
 use super::tunnel;
 use crate::commands::connect::{Settings, SourceAddress};
+use crate::commands::homes::{ANY_DATABASE, DatabaseNames, Spread};
 use crate::plan::job::Selection;
 use crate::problem::problem;
 use crate::secret::Password;
-use crate::source::Source;
 use crate::source::iceberg::location::{Location, Place, S3_VARIABLES};
 use crate::source::mysql::endpoint::{MysqlEndpoint, Tls};
+use crate::target::Layout;
 use crate::target::http::ClickhouseEndpoint;
-use crate::target::{Layout, Target};
 use crate::tls::TlsFiles;
 use crate::{console, parallel};
-
-pub fn connect(global: &Global, config: &Config) -> Result<(Box<dyn Source>, Target)> {
-    settings(global, config)?.open()
-}
 
 /// Both ends, with their tunnels up.
 pub fn settings(global: &Global, config: &Config) -> Result<Settings> {
@@ -71,7 +67,34 @@ pub fn combine(
     source: SourceAddress,
     clickhouse: ClickhouseEndpoint,
 ) -> Result<Settings> {
-    Ok(Settings { layout: layout_with_shards(global, config, &clickhouse)?, source, clickhouse })
+    let spread = match &source {
+        SourceAddress::Mysql(main) => spread(global, config, main)?,
+        SourceAddress::Iceberg(_) => Spread::default(),
+    };
+    Ok(Settings { layout: layout_with_shards(global, config, &clickhouse)?, spread, source, clickhouse })
+}
+
+/// `--mysql` names one server, and so sets the config's shards aside. A shard without a password has that of `main`'s user.
+fn spread(global: &Global, config: &Config, main: &MysqlEndpoint) -> Result<Spread> {
+    let shard = |url: &String| {
+        let url = MYSQL.parse(url)?;
+        let is_same_user = url.user.is_empty() || url.user == main.user;
+        let password = url.password.clone().or_else(|| is_same_user.then(|| main.password.expose().into()));
+        let (user, tls_files) = (
+            if is_same_user { main.user.clone() } else { url.user.clone() },
+            url.tls_files.map(|path| config.resolve(path)),
+        );
+        endpoint_of(global, config, Parsed { user, password, tls_files, ..url })
+    };
+    let urls = if global.typed.mysql { &[][..] } else { &config.mysql.shard_urls };
+    Ok(Spread {
+        databases: databases(global, config).map(DatabaseNames::parse).transpose()?,
+        shards: urls.iter().map(shard).collect::<Result<_>>()?,
+    })
+}
+
+fn databases<'a>(global: &'a Global, config: &'a Config) -> Option<&'a str> {
+    global.databases.as_deref().or(config.mysql.databases.as_deref())
 }
 
 pub fn layout_with_shards(
@@ -123,7 +146,8 @@ fn shard_urls(global: &Global, config: &Config) -> Result<Vec<Parsed>> {
 }
 
 pub fn mysql_url(global: &Global, config: &Config) -> Result<Parsed> {
-    url(&MYSQL, global.mysql.as_deref(), global.typed.mysql, config.mysql.url.as_deref(), config)
+    let configured = config.mysql.url.as_ref().or(config.mysql.shard_urls.first());
+    url(&MYSQL, global.mysql.as_deref(), global.typed.mysql, configured.map(String::as_str), config)
 }
 
 pub fn clickhouse_url(global: &Global, config: &Config) -> Result<Parsed> {
@@ -167,8 +191,11 @@ fn path_is_for(global: &Global, config: &Config, used: &Parsed) -> Option<String
 }
 
 fn mysql_endpoint(global: &Global, config: &Config) -> Result<MysqlEndpoint> {
+    endpoint_of(global, config, mysql_url(global, config)?)
+}
+
+fn endpoint_of(global: &Global, config: &Config, url: Parsed) -> Result<MysqlEndpoint> {
     let section = &config.mysql;
-    let url = mysql_url(global, config)?;
     let path_is_for = path_is_for(global, config, &url);
     let sources = Sources {
         section: "mysql",
@@ -203,7 +230,10 @@ fn mysql_endpoint(global: &Global, config: &Config) -> Result<MysqlEndpoint> {
         port: url.port,
         user: Some(user).filter(|user| !user.is_empty()).ok_or_else(|| incomplete("user"))?,
         password: password.unwrap_or_default(),
-        database: url.database.ok_or_else(|| incomplete("database"))?,
+        database: url
+            .database
+            .or(databases(global, config).map(|_| ANY_DATABASE.into()))
+            .ok_or_else(|| incomplete("database"))?,
         asked_tls,
         tls_files: usable(global.mysql_tls_files().or(url.tls_files).or(configured))?,
         path_is_for,
@@ -275,6 +305,8 @@ pub fn selection(flags: &ScopeFlags, config: &Config) -> Result<Selection> {
         tables: (!flags.all).then_some(named),
         tenants: distinct(&[flags.tenant.clone(), listed.unwrap_or_default()].concat()),
         all_tenants: flags.all_tenants,
+        home: None,
+        database_tenant: None,
         configured: config.tables.clone(),
         tenant_column: flags.tenant_column.clone(),
         null_as: flags.null_as.clone(),

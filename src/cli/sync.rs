@@ -8,9 +8,11 @@ use super::args::{Global, SyncFlags};
 use super::config::Config;
 use super::copy::{self, exit};
 use super::{Exit, settings};
+use crate::commands::connect::Settings;
+use crate::commands::homes::{self, Visit};
+use crate::commands::sync::Synced;
 use crate::commands::sync::{self, SyncJob};
-use crate::source::Source;
-use crate::target::Target;
+use crate::plan::copy::Failed;
 use crate::{cancel, console, report};
 
 /// A server that is down is not asked more often than this, whatever `--every` says.
@@ -24,21 +26,34 @@ pub fn run(global: &Global, config: &Config, flags: &SyncFlags) -> Result<Exit> 
     if let Some(period) = flags.every {
         return repeat(global, config, &job, period);
     }
-    let (source, target) = settings::connect(global, config)?;
-    let job = completed(&job, global, &*source, &target)?;
+    let settings = settings::settings(global, config)?;
     if flags.copy.dry_run {
-        let previews = sync::preview(&*source, &target, &job)?;
-        let scripts: Vec<_> = previews.into_iter().map(|preview| preview.map(report::sync::script)).collect();
-        report::dry_run::print(global.format, &target.clickhouse, &scripts);
+        let preview = |visit: Visit| {
+            let previews = sync::preview(visit.source, visit.target, &at_home(&job, global, &visit))?;
+            Ok(previews.into_iter().map(|preview| preview.map(report::sync::script)).collect())
+        };
+        let (scripts, clickhouse) = homes::visit(&settings, &job.copy.selection, preview, Err)?;
+        report::dry_run::print(global.format, &clickhouse, &scripts);
         return Ok(exit(&scripts));
     }
-    let results = sync::round(&*source, &target, &job, |result| report::sync::one(global.format, result))?;
+    let results = one_round(global, &settings, &job, |result| report::sync::one(global.format, result))?;
     report::sync::all(global.format, &results);
     Ok(exit(&results))
 }
 
-fn completed(job: &SyncJob, global: &Global, source: &dyn Source, target: &Target) -> Result<SyncJob> {
-    Ok(SyncJob { copy: copy::completed(&job.copy, global, source, target)?, ..job.clone() })
+fn at_home(job: &SyncJob, global: &Global, visit: &Visit) -> SyncJob {
+    SyncJob { copy: copy::at_home(&job.copy, global, visit), ..job.clone() }
+}
+
+fn one_round(
+    global: &Global,
+    settings: &Settings,
+    job: &SyncJob,
+    report: impl Fn(&Result<Synced, Failed>) + Sync,
+) -> Result<Vec<Result<Synced, Failed>>> {
+    let round =
+        |visit: Visit| sync::round(visit.source, visit.target, &at_home(job, global, &visit), &report);
+    Ok(homes::visit(settings, &job.copy.selection, round, |failed| copy::reported(failed, &report))?.0)
 }
 
 /// Each round connects and locks afresh. A first round in which nothing works is taken for a wrong
@@ -48,10 +63,8 @@ fn repeat(global: &Global, config: &Config, job: &SyncJob, period: Duration) -> 
     console::say_notes_once();
     for round in 1.. {
         let started = Instant::now();
-        let finished = settings::connect(global, config).and_then(|(source, target)| {
-            sync::round(&*source, &target, &completed(job, global, &*source, &target)?, |scope| {
-                report::sync::failed(global.format, scope)
-            })
+        let finished = settings::settings(global, config).and_then(|settings| {
+            one_round(global, &settings, job, |scope| report::sync::failed(global.format, scope))
         });
         cancel::check()?;
         let ended = finished.as_deref().map_or(Exit::Failed, exit);

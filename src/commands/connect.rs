@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::homes::Spread;
 use crate::plan::cast::Servers;
 use crate::problem::problem;
 use crate::source::Source;
@@ -24,6 +25,7 @@ pub enum SourceAddress {
 pub struct Settings {
     pub source: SourceAddress,
     pub clickhouse: ClickhouseEndpoint,
+    pub spread: Spread,
     pub layout: Layout,
 }
 
@@ -51,7 +53,7 @@ impl Settings {
         Ok((Mysql::new(endpoint, direct, &target.clickhouse)?, target))
     }
 
-    fn target(&self) -> Result<Target> {
+    pub fn target(&self) -> Result<Target> {
         Target::open(&self.clickhouse, &self.layout)
     }
 }

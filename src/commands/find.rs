@@ -29,7 +29,7 @@ const COUNTED_UP_TO: u64 = 100_000;
 
 #[derive(Debug, Serialize)]
 pub struct Found {
-    pub server: &'static str,
+    pub server: String,
     pub database: String,
     pub table: String,
     /// Whether the server's URL names this database.
@@ -50,6 +50,18 @@ pub struct TenantRows {
     pub tenant: String,
     /// `None` without a tenant column, or without the grant.
     pub rows: Option<u64>,
+}
+
+const CLICKHOUSE: &str = "ClickHouse";
+
+/// Adds what one shard has. ClickHouse's tables stand once, at the end.
+pub fn add_shard(found: &mut Vec<Found>, mut tables: Vec<Found>, address: &str) {
+    tables
+        .iter_mut()
+        .filter(|table| table.server != CLICKHOUSE)
+        .for_each(|table| table.server += &format!(" {address}"));
+    found.retain(|table| table.server != CLICKHOUSE);
+    found.extend(tables);
 }
 
 struct Pattern<'a> {
@@ -197,7 +209,7 @@ fn measure_source(
         Some(Err(_)) => Ok(Some(0)),
     };
     Ok(Found {
-        server: "MySQL",
+        server: "MySQL".into(),
         database: table.database.clone(),
         table: table.name.clone(),
         in_url: table.database == reader.database,
@@ -234,7 +246,7 @@ fn measure_target(
         unless_rejected(clickhouse.count(&table.live(&format!("{} = {literal}", quote::name(&column.name)))))
     };
     Ok(Found {
-        server: "ClickHouse",
+        server: CLICKHOUSE.into(),
         database: table.name.database.clone(),
         table: table.name.table.clone(),
         in_url: table.name.database == clickhouse.endpoint.database,

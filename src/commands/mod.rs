@@ -4,6 +4,7 @@ pub mod connect;
 pub mod copy;
 pub mod doctor;
 pub mod find;
+pub mod homes;
 pub mod planning;
 pub mod purge;
 pub mod run;

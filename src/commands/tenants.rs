@@ -1,4 +1,4 @@
-//! `--all-tenants`: finding the tenants that MySQL has, and those that only ClickHouse still has.
+//! Finding the tenants that MySQL has, and those that only ClickHouse still has.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use crate::parallel;
 use crate::plan::create::Probed;
 use crate::plan::job::Selection;
 use crate::plan::options::Allowed;
-use crate::plan::scope::{Scope, Tenant, bytewise};
+use crate::plan::scope::{self, Scope, Tenant, bytewise};
 use crate::plan::table::{Inspected, TablePlan};
 use crate::problem::problem;
 use crate::schema::clickhouse::quote;
@@ -24,52 +24,60 @@ use crate::target::Target;
 
 const TABLES_AT_ONCE: usize = 4;
 
-/// The selection with its tenants spelled out, and the tenants that have vanished from its tables in MySQL.
-pub fn resolve(
-    source: &dyn Source,
-    target: &Target,
-    selection: &Selection,
-) -> Result<(Selection, Vec<String>)> {
-    if !selection.all_tenants {
-        return Ok((selection.clone(), Vec::new()));
-    }
-    let all = inspect::tables(source, target, selection)?;
+/// The tenants that have rows in the selected tables: all, or those among the named ones.
+pub fn in_source(source: &dyn Source, target: &Target, selection: &Selection) -> Result<Vec<String>> {
+    let all = inspect::tables(source, target, &Selection { tenants: Vec::new(), ..selection.clone() })?;
     let tables: Vec<(&Inspected, &SourceColumn)> =
         all.iter().filter_map(|table| Some((table, table.tenant_column().ok()??))).collect();
     if let (Some(first), true) = (all.first(), tables.is_empty()) {
         return Err(first.tenant_column().err().unwrap_or_else(|| first.no_tenant_column()).into());
     }
-    let found = parallel::map(&tables, TABLES_AT_ONCE, |(table, column)| in_source(source, table, column));
-    let mut tenants = sorted(found.into_iter().collect::<Result<Vec<_>>>()?.concat());
-    let held =
-        parallel::map(&tables, TABLES_AT_ONCE, |(table, _)| only_in_target(source, target, table, &tenants));
-    let vanished = sorted(held.into_iter().collect::<Result<Vec<_>>>()?.concat());
+    let found = parallel::map(&tables, TABLES_AT_ONCE, |(table, column)| {
+        in_table(source, table, column, &selection.tenants)
+    });
+    Ok(sorted(found.into_iter().collect::<Result<Vec<_>>>()?.concat()))
+}
 
-    let purged = purge::purged_tenants(target)?;
-    let left_out: Vec<String> = tenants.extract_if(.., |tenant| purged.contains(tenant)).collect();
-    if !left_out.is_empty() {
-        console::note(&format!(
-            "left out, as purged: {}. A copy with --tenant brings one back",
-            some_of(&left_out)
-        ));
-    }
+/// Names and returns the tenants that the targets hold, and that are not among `all`.
+pub fn vanished(
+    source: &dyn Source,
+    target: &Target,
+    selection: &Selection,
+    all: &[String],
+) -> Result<Vec<String>> {
+    let tables = inspect::tables(source, target, &Selection { tenants: Vec::new(), ..selection.clone() })?;
+    let held = parallel::map(&tables, TABLES_AT_ONCE, |table| only_in_target(source, target, table, all));
+    let vanished = sorted(held.into_iter().collect::<Result<Vec<_>>>()?.concat());
     if !vanished.is_empty() {
         console::warn(&format!(
             "these tenants have vanished from MySQL, and keep their rows in ClickHouse: {}. `clickferry purge` removes one",
             some_of(&vanished)
         ));
     }
-    if tenants.is_empty() {
-        return Err(problem(
-            "--all-tenants finds no tenant to copy in the selected tables",
-            "check the database in the MySQL URL, and the tenant column",
+    Ok(vanished)
+}
+
+/// Names and returns those of `all` that were purged. Fails if no other is left.
+pub fn purged(target: &Target, all: &[String]) -> Result<Vec<String>> {
+    let purged = purge::purged_tenants(target)?;
+    let left_out = sorted(all.iter().filter(|tenant| purged.contains(*tenant)).cloned().collect());
+    if !left_out.is_empty() {
+        console::note(&format!(
+            "left out, as purged: {}. A copy with --tenant brings one back",
+            some_of(&left_out)
         ));
     }
-    Ok((Selection { tenants, all_tenants: false, ..selection.clone() }, vanished))
+    match all.iter().all(|tenant| purged.contains(tenant)) {
+        true => Err(problem(
+            "there is no tenant to copy in the selected tables",
+            "check the database in the MySQL URL, and the tenant column",
+        )),
+        false => Ok(left_out),
+    }
 }
 
 /// Numbers go by their value.
-fn sorted(tenants: Vec<String>) -> Vec<String> {
+pub fn sorted(tenants: Vec<String>) -> Vec<String> {
     let ordered =
         BTreeSet::from_iter(tenants.into_iter().map(|tenant| (tenant.parse::<i128>().ok(), tenant)));
     ordered.into_iter().map(|(_, tenant)| tenant).collect()
@@ -88,7 +96,12 @@ fn some_of(tenants: &[String]) -> String {
 }
 
 /// As `--tenant` takes them.
-fn in_source(source: &dyn Source, table: &Inspected, column: &SourceColumn) -> Result<Vec<String>> {
+fn in_table(
+    source: &dyn Source,
+    table: &Inspected,
+    column: &SourceColumn,
+    named: &[String],
+) -> Result<Vec<String>> {
     // Grouping by a bare column lets MySQL skip through its index. A collation would join spellings.
     let bare = if column.is_expression() { "1" } else { &column.sql };
     let (key, group) = match column.kind.kind {
@@ -96,7 +109,22 @@ fn in_source(source: &dyn Source, table: &Inspected, column: &SourceColumn) -> R
         Kind::Binary { .. } => (column.sql.clone(), bare),
         _ => (format!("CAST({} + 0 AS CHAR)", column.sql), bare),
     };
-    let (name, rows) = (&table.source.name, table.condition());
+    let (name, mut rows) = (&table.source.name, table.condition());
+    let named: Vec<(&String, Vec<u8>)> = match named {
+        [] => Vec::new(),
+        _ => {
+            let possible: Vec<_> = named
+                .iter()
+                .filter_map(|tenant| Some((tenant, scope::bytes(name, column, tenant).ok()?)))
+                .collect();
+            if possible.is_empty() {
+                return Ok(Vec::new());
+            }
+            rows = scope::holding(column, &Vec::from_iter(possible.iter().map(|(_, bytes)| &bytes[..])))
+                .and(&rows);
+            possible
+        }
+    };
     let select = Select::new(
         [format!("HEX({key})")],
         format!("FROM {}{} GROUP BY {group}", table.source.for_reading(), rows.mysql()),
@@ -109,6 +137,14 @@ fn in_source(source: &dyn Source, table: &Inspected, column: &SourceColumn) -> R
                 "rows of {name} whose {} is NULL belong to no tenant, and are left out",
                 column.name
             )),
+            (Some(digits), _) if !named.is_empty() => {
+                tenants.extend(
+                    named
+                        .iter()
+                        .filter(|(_, bytes)| hex::encode_upper(bytes) == digits)
+                        .map(|(tenant, _)| (*tenant).clone()),
+                );
+            }
             (Some(digits), Kind::Binary { length: Some(_) }) => {
                 tenants.push(format!("0x{}", digits.to_lowercase()))
             }

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::options::{Allowed, Route, TableOptions};
+use crate::schema::mysql::quote;
 use crate::source::mysql::reading::Split;
+
+const DATABASE_TENANT_COLUMN: &str = "tenant";
 
 /// The tables and tenants of a run.
 #[derive(Debug, Clone, Default)]
@@ -15,6 +18,10 @@ pub struct Selection {
     pub tenants: Vec<String>,
     /// Whether `tenants` is yet to be filled with all those of the source.
     pub all_tenants: bool,
+    /// Where the tenants are spread over several databases or servers: which of them this is, from 0.
+    pub home: Option<usize>,
+    /// The tenant whose database this is. Each table gains a column that says so.
+    pub database_tenant: Option<String>,
     pub configured: BTreeMap<String, TableOptions>,
     pub tenant_column: Option<String>,
     /// `--null-as`: `column` or `table.column`, and the value.
@@ -37,6 +44,12 @@ impl Selection {
         let mut options = self.configured.get(table).cloned().unwrap_or_default();
         options.tenant_column = self.tenant_column.clone().or(options.tenant_column);
         options.versioned |= self.versioned;
+        if let Some(tenant) = &self.database_tenant {
+            let name = options.tenant_column.get_or_insert(DATABASE_TENANT_COLUMN.into()).clone();
+            let column = options.columns.entry(name).or_default();
+            column.from = Some(quote::text(tenant));
+            column.created_type.get_or_insert("LowCardinality(String)".into());
+        }
         options
     }
 }

@@ -10,22 +10,24 @@ use crate::plan::table::TablePlan;
 /// With more tables than this, only drift is shown, and not every column's cast.
 const SHOWN_IN_FULL: usize = 5;
 
-pub fn print(format: Format, tables: &[(TablePlan, Vec<Drift>)]) {
+/// `homes` name each table's database and server, where there are several.
+pub fn print(format: Format, tables: &[(TablePlan, Vec<Drift>)], homes: &[Option<String>], has_failed: bool) {
     let is_new = |drift: &&Drift| !drift.accepted;
     let drifted = tables.iter().filter(|(_, drift)| drift.iter().any(|drift| !drift.accepted)).count();
     if format == Format::Json {
-        let table = |(plan, drift): &(TablePlan, Vec<Drift>)| {
+        let table = |((plan, drift), home): (&(TablePlan, Vec<Drift>), &Option<String>)| {
             let (accepted, drift): (Vec<&Drift>, Vec<&Drift>) =
                 drift.iter().partition(|drift| drift.accepted);
-            json!({ "table": plan.source().name, "target": plan.target.name.to_string(), "columns": casts::columns_json(plan), "drift": drift, "accepted": accepted })
+            json!({ "table": plan.source().name, "source": home, "target": plan.target.name.to_string(), "columns": casts::columns_json(plan), "drift": drift, "accepted": accepted })
         };
         return print_json(
-            &json!({ "ok": drifted == 0, "tables": tables.iter().map(table).collect::<Vec<_>>() }),
+            &json!({ "ok": drifted == 0 && !has_failed, "tables": tables.iter().zip(homes).map(table).collect::<Vec<_>>() }),
         );
     }
-    for (plan, drift) in tables {
+    for ((plan, drift), home) in tables.iter().zip(homes) {
+        let home = home.as_ref().map(|home| format!(" of {home}")).unwrap_or_default();
         let verdict = if drift.iter().any(|drift| !drift.accepted) { "DRIFT" } else { "no drift" };
-        let mut lines = vec![format!("{} → {}: {verdict}", plan.source().name, plan.target.name)];
+        let mut lines = vec![format!("{}{home} → {}: {verdict}", plan.source().name, plan.target.name)];
         if tables.len() <= SHOWN_IN_FULL && !plan.creates {
             lines.extend(column_table(plan).lines().map(|line| format!("  {line}")));
         }

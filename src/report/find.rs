@@ -15,7 +15,7 @@ pub fn print(format: Format, found: &[Found], tenants: &[String]) {
     let row = |table: &Found| {
         let about = if table.rows_estimated { "about " } else { "" };
         let mut cells = vec![
-            table.server.into(),
+            table.server.clone(),
             table.database.clone(),
             table.table.clone(),
             table.kind.clone(),

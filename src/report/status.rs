@@ -93,6 +93,11 @@ fn how(run: &Run) -> [String; 3] {
 }
 
 fn scopes(format: Format, scopes: &[ScopeStatus]) -> String {
+    let source = |scope: &ScopeStatus| {
+        scope.copy.as_ref().map(|copy| format!("{} at {}", copy.source_database, copy.source_server))
+    };
+    let of_copies = scopes.iter().filter(|scope| scope.result != State::Purged).filter_map(source);
+    let has_several_sources = std::collections::HashSet::<String>::from_iter(of_copies).len() > 1;
     let row = |scope: &ScopeStatus| {
         let copy = scope.copy.as_ref();
         let mut cells = vec![scope.table.clone(), tenant(&scope.tenant), count(scope.rows())];
@@ -105,9 +110,11 @@ fn scopes(format: Format, scopes: &[ScopeStatus]) -> String {
             if by_whole { " (whole table)" } else { "" },
             if scope.stale { ", STALE" } else { "" }
         ));
+        cells.extend(has_several_sources.then(|| source(scope).unwrap_or("-".into())));
         cells
     };
-    let header = ["table", "tenant", "rows", "age", "took", "route", "by", "result"];
+    let mut header = vec!["table", "tenant", "rows", "age", "took", "route", "by", "result"];
+    header.extend(has_several_sources.then_some("source"));
     listing(format, &header, scopes.iter().map(row).collect(), &[2, 3, 4])
 }
 

@@ -13,6 +13,7 @@ mod find;
 mod folding;
 mod help;
 mod hints;
+mod homes;
 mod iceberg;
 mod init;
 mod key_ranges;

@@ -167,7 +167,9 @@ fn text_and_binary_tenants_go_without_their_neighbours() {
         .ok()
         .says("2 rows removed");
     assert_eq!(
-        pair.clickhouse("SELECT (SELECT arraySort(groupArray(id)) FROM names), (SELECT groupArray(id) FROM ids)"),
+        pair.clickhouse(
+            "SELECT (SELECT arraySort(groupArray(id)) FROM names), (SELECT groupArray(id) FROM ids)"
+        ),
         "[2,3]\t[2]"
     );
 }

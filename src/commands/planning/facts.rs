@@ -10,7 +10,7 @@ use crate::plan::scope::{Scope, Tenant};
 use crate::plan::table::TablePlan;
 use crate::problem::problem;
 use crate::schema::clickhouse::quote;
-use crate::schema::clickhouse::table::{TargetTable, VERSION_COLUMN};
+use crate::schema::clickhouse::table::{TargetColumn, TargetTable, VERSION_COLUMN};
 use crate::schema::mysql::select::Condition;
 use crate::source::Source;
 use crate::target::Target;
@@ -131,6 +131,31 @@ pub fn check_purged(source: &dyn Source, survey: &Survey, plan: &TablePlan, scop
         )),
         None => Ok(()),
     }
+}
+
+/// Where several databases fill one table, one that lacks a column which the others have brought has drifted.
+pub fn check_drift(survey: &Survey, plan: &TablePlan) -> Result<()> {
+    let last = survey
+        .history
+        .of_table(&plan.target.name)
+        .filter(|entry| entry.result == Outcome::Ok)
+        .find_map(Entry::saved);
+    let is_lacking = |column: &&TargetColumn| {
+        last.iter().any(|saved| saved.rules.fills(&column.name))
+            && !plan.inspected.options.ignores(&column.name)
+    };
+    plan.unfilled.iter().find(is_lacking).map_or(Ok(()), |column| {
+        Err(problem(
+            format!(
+                "{}.{} has no column {}, which other copies into {} have filled",
+                plan.source().database,
+                plan.source().name,
+                column.name,
+                plan.target.name
+            ),
+            "migrate that database; or, if the column is gone for good, pass --replace-values",
+        ))
+    })
 }
 
 /// A `_sync_version` above every one there is, and above what a script that counts in seconds last wrote.

@@ -36,6 +36,20 @@ pub fn pair(
     for source in sources {
         let options = selection.options(&source.name);
         let target_name = target.table_for(&source.name, &options);
+        if let Some(own) = selection
+            .database_tenant
+            .as_ref()
+            .and(options.tenant_column.as_ref())
+            .and_then(|name| source.column(name))
+        {
+            return Err(problem(
+                format!(
+                    "{} has a column `{}` of its own, which cannot also take the tenant of its database",
+                    source.name, own.name
+                ),
+                "name another, for ClickHouse alone, with --tenant-column or tenant_column",
+            ));
+        }
         if let Some(condition) = options.condition.as_ref().filter(|_| from.direct().is_some()) {
             describe(from, &source, "where", condition)?;
         }

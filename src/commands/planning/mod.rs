@@ -254,6 +254,9 @@ impl Planner<'_> {
         else {
             return Ok(None);
         };
+        if job.selection.home.is_some() && !job.allowed.erased_values {
+            facts::check_drift(survey, &table)?;
+        }
         facts::check_purged(source, survey, &table, &scope)?;
         let (facts, spellings) = parallel::both(
             || {
