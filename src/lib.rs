@@ -6,6 +6,7 @@ mod cli;
 mod commands;
 mod console;
 mod execute;
+mod mask;
 mod parallel;
 mod plan;
 mod problem;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::Deserialize;
 
+use crate::mask::{KEY_VARIABLE, MaskKey};
 use crate::plan::options::TableOptions;
 use crate::problem::{nearest_hint, problem};
 use crate::schema::clickhouse::syntax;
@@ -72,7 +73,9 @@ impl Config {
         }
         let text = read_text(path)?;
         let config = toml::from_str(&text).map_err(|error| invalid(path, &text, &error))?;
-        let config = Self { path: path.into(), ..config };
+        let mut config = Self { path: path.into(), ..config };
+        let mask_key = std::env::var(KEY_VARIABLE).ok().and_then(|text| MaskKey::new(&text));
+        config.tables.values_mut().for_each(|table| table.mask_key = mask_key.clone());
         config.check_sql().map(|()| config)
     }
 
@@ -155,6 +158,10 @@ fn invalid(path: &Path, text: &str, error: &toml::de::Error) -> anyhow::Error {
         [unknown, known @ ..] if message.starts_with("unknown field") => {
             problem(format!("{place}: unknown key `{unknown}`"), nearest_hint(unknown, known.iter().copied()))
         }
+        [unknown, known @ ..] if message.starts_with("unknown variant") => problem(
+            format!("{place}: unknown value `{unknown}`"),
+            nearest_hint(unknown, known.iter().copied()),
+        ),
         _ => {
             let message = match message.split_once(", expected ") {
                 Some((_, expected)) if message.starts_with("invalid ") => format!("expected {expected}"),

@@ -22,7 +22,7 @@ pub struct OverrideFlags {
     /// All three: replace rows or values that did not come from this source
     #[arg(long)]
     pub replace: bool,
-    /// Write a column that the config of an earlier copy masked or ignored
+    /// Write a column that the config of an earlier copy masked or ignored, or hash it with another key
     #[arg(long)]
     pub allow_unmask: bool,
     /// Create the table although another database has one of that name

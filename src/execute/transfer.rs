@@ -79,8 +79,9 @@ impl Transfer<'_> {
         let (select, fields, block_rows) =
             (select.to_owned(), self.plan.insert.fields(), self.block_rows().unwrap_or(u64::MAX));
         let direct = self.source.direct().context("the stream route needs a direct connection to MySQL")?;
+        let hashed = self.plan.insert.hashed_fields()?;
         let mut task = direct.start(move |conn, outlet| {
-            rows::read(conn, &select, &fields, block_rows, |batch| outlet.send(batch))
+            rows::read(conn, &select, &fields, &hashed, block_rows, |batch| outlet.send(batch))
         });
         // Through a tunnel the host is local and the server is not.
         let compress =

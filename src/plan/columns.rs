@@ -113,7 +113,9 @@ impl ColumnPlan {
         };
         let on_null = match (&missing, &target.filling) {
             (Substitute::Refuse, Filling::Default(default)) => Substitute::Default(default.clone()),
-            (Substitute::Refuse, _) if source.kind.is_flag() => constant("0").unwrap_or(Substitute::Refuse),
+            (Substitute::Refuse, _) if source.kind.is_flag() && !source.is_hashed() => {
+                constant("0").unwrap_or(Substitute::Refuse)
+            }
             _ => missing.clone(),
         };
         let on_misfit =
@@ -133,9 +135,9 @@ impl ColumnPlan {
             source: source.clone(),
             target: target.clone(),
             rule,
-            lossy: options.lossy,
+            lossy: options.lossy.filter(|_| source.mask.is_none()),
             on_null: source.nullable.then_some(on_null),
-            on_zero_date: source.kind.is_calendar().then_some(missing),
+            on_zero_date: (source.kind.is_calendar() && source.mask.is_none()).then_some(missing),
             on_misfit,
         }))
     }

@@ -265,6 +265,18 @@ impl CopyPlan {
         if !table.added.is_empty() && self.scope.tenant().is_some() {
             notes.push("other tenants have no values in the new columns until they are copied".into());
         }
+        for column in table.columns.iter().filter(|column| column.source.mask.is_some()) {
+            let mut earlier = self.shares.iter().flat_map(|share| &share.facts.earlier_rules);
+            let was_clear = earlier.any(|rules| {
+                rules.fills(&column.target.name) && !rules.withheld.contains_key(&column.source.name)
+            });
+            if was_clear && self.scope.tenant().is_some() {
+                notes.push(format!(
+                    "other tenants keep {} in clear until they are copied",
+                    column.target.name
+                ));
+            }
+        }
         if table.inspected.existing.as_ref().is_none_or(|existing| existing.total_rows == Some(0)) {
             notes.extend(
                 table

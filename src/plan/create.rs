@@ -66,6 +66,9 @@ pub type Probed = HashMap<String, Needs>;
 pub fn created_type(column: &SourceColumn, needs: Needs) -> Option<TargetType> {
     let nullable = column.nullable || needs.null;
     let base = match &column.kind.kind {
+        _ if column.is_hashed() => "String".into(),
+        // No array is NULL.
+        Kind::Vector | Kind::Unknown if column.mask.is_some() => "String".into(),
         Kind::Unknown => return None,
         _ if needs.text => "String".into(),
         Kind::Integer(_) | Kind::Bit(_) | Kind::Year => column.kind.integer()?.to_string(),
@@ -99,7 +102,9 @@ pub fn might_create(column: &SourceColumn, target: &TargetType) -> bool {
 /// Whether the type that we create for the column depends on its values.
 pub fn needs_probe(column: &SourceColumn, options: &TableOptions) -> bool {
     let chosen = options.column(&column.name).is_some_and(|options| options.created_type.is_some());
-    !chosen && (column.kind.is_calendar() || (column.kind.kind == Kind::Vector && column.nullable))
+    !chosen
+        && column.mask.is_none()
+        && (column.kind.is_calendar() || (column.kind.kind == Kind::Vector && column.nullable))
 }
 
 /// The one way past a column of an Iceberg table, which takes no `from`.
@@ -204,7 +209,7 @@ pub fn table(
 pub fn widened(source: &SourceColumn, target: &TargetColumn, needs: Needs) -> Option<String> {
     let wanted = match &target.kind.base {
         // New labels go at the end, which rewrites no data.
-        Base::Enum(known) if !source.kind.labels_beyond(known).is_empty() => {
+        Base::Enum(known) if !source.is_hashed() && !source.kind.labels_beyond(known).is_empty() => {
             let items = syntax::call(&target.kind.inner).1;
             let number = |item: &&str| syntax::split_once(item, "=")?.1.parse::<i32>().ok();
             let next = items.iter().filter_map(number).max().unwrap_or(0) + 1;

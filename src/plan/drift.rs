@@ -97,7 +97,7 @@ pub fn find(plan: &TablePlan) -> Vec<Drift> {
         });
     }
     for (source, target) in &plan.unruled {
-        let message = format!("no rule casts {} to {}", source.kind, target.kind);
+        let message = format!("no rule casts {} to {}", source.cast_from(), target.kind);
         let kind = create::widened(source, target, Needs { null: source.nullable, ..Needs::default() });
         found.push(retype(plan, target, DriftKind::Type, message, kind));
     }
@@ -109,7 +109,7 @@ fn of_column(plan: &TablePlan, column: &ColumnPlan) -> Vec<Drift> {
     let (source, target) = (&column.source, &column.target);
     let too_narrow = column.is_narrow() && !create::might_create(source, &target.kind);
     // We create no Nullable for a vector without NULLs, and MySQL calls any expression nullable.
-    let may_be_null = source.kind.kind != Kind::Vector && !source.is_expression();
+    let may_be_null = source.mask.is_some() || (source.kind.kind != Kind::Vector && !source.is_expression());
     let lacks_null = may_be_null && column.on_null.as_ref().is_some_and(Substitute::is_refusal);
     // One type mends both, so that the fixes can be applied in any order.
     let mended = match too_narrow {

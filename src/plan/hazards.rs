@@ -11,6 +11,7 @@ use super::rules::Rules;
 use super::scope::Scope;
 use super::table::TablePlan;
 use crate::console::{number, rows};
+use crate::mask::KEY_VARIABLE;
 use crate::problem::Problem;
 use crate::publish::removal;
 use crate::schema::clickhouse::table::{ClickhouseServer, Filling, TargetColumn};
@@ -38,6 +39,8 @@ pub struct Facts {
     pub origins: Vec<Origin>,
     /// The rules of the copies that this one follows.
     pub earlier_rules: Vec<Rules>,
+    /// The fingerprints of the keys with which the table's tenants were hashed.
+    pub mask_keys: BTreeSet<String>,
     /// Columns that MySQL does not fill, each with how many rows of the scope hold a value in it.
     pub written_columns: Vec<(String, u64)>,
     /// How a copy of the whole table has put rows of no tenant, or of another, under this one.
@@ -108,6 +111,7 @@ pub fn check(plan: &TablePlan, scope: &Scope, facts: &Facts, allowed: &Allowed) 
     elsewhere(plan, allowed)?;
     row_policy(plan, facts)?;
     hidden_rows(plan, scope, facts)?;
+    other_mask_key(plan, facts, allowed)?;
     unmasked(plan, facts, allowed)?;
     strangers(plan, scope, facts)?;
     foreign_rows(plan, scope, facts.old_rows, facts.own_rows, allowed)?;
@@ -182,6 +186,21 @@ pub fn foreign_rows(
             number(own_rows)
         ),
         "pass --replace-foreign-rows to replace them all, or --tenant to replace one tenant's",
+    )
+}
+
+/// Hashes by two keys do not join.
+fn other_mask_key(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), Problem> {
+    let Some(key) = plan.mask_key() else { return Ok(()) };
+    let own = facts.earlier_rules.iter().filter_map(Rules::mask_key);
+    let mut earlier = own.chain(facts.mask_keys.iter().map(String::as_str));
+    refuse_if(
+        earlier.any(|other| other != key.fingerprint()) && !allowed.unmask,
+        format!(
+            "an earlier copy of {} hashed with another key than that in {KEY_VARIABLE}",
+            plan.source().name
+        ),
+        "set the earlier key; or, to change it, copy every tenant of every hashed table anew, and pass --allow-unmask",
     )
 }
 

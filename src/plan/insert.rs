@@ -1,11 +1,14 @@
 //! The INSERT that fills staging. The routes differ only in where its rows come from.
 
+use anyhow::Context as _;
+
 use super::cast::Wire;
 use super::cast::wire::{SHOWN_BYTES, Transport};
 use super::checksum::BothDialects;
 use super::columns::{Alias, ColumnPlan};
 use super::refusal;
 use super::table::TablePlan;
+use crate::mask::MaskKey;
 use crate::problem::{Problem, ProblemKind};
 use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::{DELETED_COLUMN, TableName};
@@ -41,6 +44,7 @@ pub struct Insert {
     is_counted: bool,
     row_hash: Option<BothDialects>,
     dialect: Dialect,
+    mask_key: Option<MaskKey>,
 }
 
 #[derive(Debug, Clone)]
@@ -72,7 +76,12 @@ impl Insert {
             plan.columns.iter().filter_map(|column| Some((column.index, column.refused()?))).collect();
         let mut key = Vec::new();
         for column in plan.source().key_columns().into_iter().filter(|_| !refusals.is_empty()) {
-            key.push(inputs.iter().position(|input| input.column.sql == column.sql).unwrap_or_else(|| {
+            let loaded = inputs.iter().position(|input| input.column.sql == column.sql);
+            // A masked column names a row by its hash, or not at all.
+            if loaded.is_none() && plan.is_masked(column) {
+                continue;
+            }
+            key.push(loaded.unwrap_or_else(|| {
                 let wire = column.kind.integer().map_or(Wire::Text, Wire::Integer);
                 inputs.push(Input { column: column.clone(), wire, alias: Alias::new(inputs.len(), None) });
                 inputs.len() - 1
@@ -109,6 +118,7 @@ impl Insert {
             is_counted: false,
             row_hash: None,
             dialect,
+            mask_key: plan.inspected.options.mask_key.clone(),
         }
     }
 
@@ -141,6 +151,14 @@ impl Insert {
             nullable: input.column.nullable,
         };
         self.inputs.iter().map(field).collect()
+    }
+
+    /// The places of the fields that the stream route hashes, each with the key.
+    pub fn hashed_fields(&self) -> anyhow::Result<Vec<(usize, MaskKey)>> {
+        let hashed = self.inputs.iter().enumerate().filter(|(_, input)| input.column.is_hashed());
+        hashed
+            .map(|(at, _)| Ok((at, self.mask_key.clone().context("there is no key to hash with")?)))
+            .collect()
     }
 
     /// `hint` tells MySQL which index to read by. `pace` is the most rows a second.
@@ -198,8 +216,10 @@ impl Insert {
 
     /// The inputs, read from the temporary table `mount`.
     pub fn mounted(&self, mount: &str, rows: &Condition) -> String {
-        let named =
-            |input: &Input| format!("s.{} AS `{}`", quote::name(&input.column.name), input.alias.raw());
+        let named = |Input { column, alias, .. }: &Input| match column.mask {
+            Some(_) => format!("materialize(NULL::Nullable(String)) AS `{}`", alias.raw()),
+            None => format!("s.{} AS `{}`", quote::name(&column.name), alias.raw()),
+        };
         // A filter that cannot be said in ClickHouse has ruled this transport out.
         let filter = rows.clickhouse().unwrap_or_else(|| " WHERE throwIf(1)".into());
         format!(

@@ -11,6 +11,7 @@ pub mod hazards;
 pub mod insert;
 pub mod job;
 pub mod loading;
+pub mod masks;
 pub mod moment;
 pub mod options;
 pub mod program;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::cast::Lossy;
+use crate::mask::{Mask, MaskKey};
 use crate::schema::mysql::table::same_name;
 
 /// One `[tables.NAME]` section of the config, with the flags that stand for its keys applied.
@@ -30,6 +31,9 @@ pub struct TableOptions {
     /// Differences that `diff --accept` recorded.
     pub accepted: Vec<String>,
     pub columns: BTreeMap<String, ColumnOptions>,
+    /// From its variable, never from the config.
+    #[serde(skip)]
+    pub mask_key: Option<MaskKey>,
 }
 
 impl TableOptions {
@@ -52,6 +56,7 @@ pub struct ColumnOptions {
     #[serde(deserialize_with = "scalar")]
     pub null_as: Option<String>,
     pub lossy: Option<Lossy>,
+    pub mask: Option<Mask>,
     /// The type that the column gets when we create it.
     #[serde(rename = "type")]
     pub created_type: Option<String>,

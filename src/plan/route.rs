@@ -38,12 +38,16 @@ pub fn choose(
     reach: &Reach,
     servers: Servers,
 ) -> Result<Choice, Problem> {
-    let server = match consistent {
-        true => Err(Problem::new(
+    let server = match (plan.columns.iter().find(|column| column.source.is_hashed()), consistent) {
+        (Some(column), _) => Err(Problem::new(
+            format!("{}.{} is hashed inside clickferry", plan.source().name, column.source.name),
+            "connect to MySQL directly and leave out --route server; mask = \"null\" works on any route",
+        )),
+        (None, true) => Err(Problem::new(
             "--consistent needs a snapshot of our own",
             "connect to MySQL directly and use --route stream, or leave out --consistent",
         )),
-        false => (reach.server.clone()).and_then(|limits| {
+        (None, false) => (reach.server.clone()).and_then(|limits| {
             exact_on_server(plan, servers, &limits, asked.is_none() && reach.stream.is_ok())
         }),
     };

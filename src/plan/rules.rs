@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::columns::{ColumnPlan, Substitute};
 use super::table::TablePlan;
 use super::work_tables::fingerprint;
+use crate::mask::{KEY_PREFIX, Mask};
 use crate::schema::clickhouse::syntax;
 use crate::schema::mysql::table::{SourceColumn, same_name};
 use crate::source::mysql::binlog::statement::names;
@@ -24,7 +25,7 @@ pub struct Rules {
     /// Those that a `from` filled.
     pub derived: Vec<String>,
     /// MySQL's columns that the config masked or ignored. Each has the fingerprints of the
-    /// expressions that read it, since an expression may hold a salt.
+    /// expressions that read it, since an expression may hold a salt; or that of the key which hashed it.
     pub withheld: BTreeMap<String, Vec<String>>,
     /// For target columns that got something in place of NULL: that, as a ClickHouse expression.
     pub null_becomes: BTreeMap<String, String>,
@@ -39,6 +40,11 @@ pub fn reads(column: &SourceColumn, name: &str) -> bool {
 
 /// Whether it hands that column's values on for anyone to read.
 pub fn reveals(column: &SourceColumn, name: &str) -> bool {
+    column.mask.is_none() && is_of(column, name)
+}
+
+/// Whether it is that column, but for letter case and spaces.
+fn is_of(column: &SourceColumn, name: &str) -> bool {
     let mut sql = column.sql.as_str();
     while !sql.starts_with('`') {
         match syntax::call(sql) {
@@ -55,24 +61,33 @@ pub fn reveals(column: &SourceColumn, name: &str) -> bool {
 
 fn readers<'p>(plan: &'p TablePlan, name: &'p str) -> impl Iterator<Item = &'p SourceColumn> {
     let reads_it = move |column: &&SourceColumn| match column.sql.starts_with('`') {
-        true => reveals(column, name),
+        true => is_of(column, name) && column.mask != Some(Mask::Null),
         false => reads(column, name),
     };
     plan.columns.iter().map(|column| &column.source).filter(reads_it)
 }
 
+/// How the ledger knows one way to read a withheld column.
+fn way_of_reading(plan: &TablePlan, reader: &SourceColumn) -> String {
+    let key = plan.mask_key().filter(|_| reader.is_hashed());
+    key.map_or_else(|| fingerprint(&reader.sql), |key| key.fingerprint().into())
+}
+
 impl Rules {
     /// What `earlier` rules withheld stays so for as long as the plan does not reveal it.
     pub fn of(plan: &TablePlan, earlier: &[Self]) -> Self {
-        let (options, source) = (&plan.inspected.options, plan.source());
+        let (inspected, source) = (&plan.inspected, plan.source());
         let is_hidden = |name: &&String| {
-            options.ignores(name) || options.column(name).is_some_and(|column| column.from.is_some())
+            inspected.options.ignores(name)
+                || inspected.expressions.iter().any(|other| same_name(&other.name, name))
         };
         let hidden = source.columns.iter().map(|column| &column.name).filter(is_hidden);
         let withheld = hidden
             .chain(earlier.iter().flat_map(|rules| rules.withheld.keys()))
             .filter(|name| !readers(plan, name).any(|reader| reveals(reader, name)))
-            .map(|name| (name.clone(), readers(plan, name).map(|reader| fingerprint(&reader.sql)).collect()));
+            .map(|name| {
+                (name.clone(), readers(plan, name).map(|reader| way_of_reading(plan, reader)).collect())
+            });
         let those = |is_so: fn(&ColumnPlan) -> bool| {
             plan.columns
                 .iter()
@@ -97,6 +112,11 @@ impl Rules {
         }
     }
 
+    /// The fingerprint of the key, if a column was hashed.
+    pub fn mask_key(&self) -> Option<&str> {
+        self.withheld.values().flatten().map(String::as_str).find(|way| way.starts_with(KEY_PREFIX))
+    }
+
     pub fn fills(&self, target_column: &str) -> bool {
         self.copied.iter().chain(&self.derived).any(|name| name == target_column)
     }
@@ -104,7 +124,7 @@ impl Rules {
     /// The withheld columns that the plan would read in a way that these rules did not.
     pub fn exposed_by<'r>(&'r self, plan: &'r TablePlan) -> impl Iterator<Item = &'r str> {
         let is_exposed = |(name, known): &(&String, &Vec<String>)| {
-            readers(plan, name).any(|reader| !known.contains(&fingerprint(&reader.sql)))
+            readers(plan, name).any(|reader| !known.contains(&way_of_reading(plan, reader)))
         };
         self.withheld.iter().filter(is_exposed).map(|(name, _)| name.as_str())
     }
@@ -132,6 +152,7 @@ mod tests {
                 kind: SourceType::parse("text", None),
                 nullable: true,
                 comment: String::new(),
+                mask: None,
                 declared: Default::default(),
             };
             assert_eq!(reveals(&column, "email"), readable, "{sql}");

@@ -12,6 +12,7 @@ use super::rules::Rules;
 use super::sync::sweep::Sweep;
 use super::table::TablePlan;
 use super::work_tables::fingerprint;
+use crate::mask::Mask;
 use crate::source::mysql::binlog::Bookmark;
 use crate::stored::known;
 
@@ -107,8 +108,13 @@ pub fn plan_fingerprint(table: &TablePlan) -> String {
     let copied = table.columns.iter().map(|column| {
         let (target, lossy) = (&column.target, column.lossy.map_or("exact", |lossy| lossy.name()));
         let substitutes: Vec<String> = column.substitutes().filter_map(|other| other.label()).collect();
+        let mask = match column.source.mask {
+            Some(Mask::Hash) => table.mask_key().map_or("hash", |key| key.fingerprint()),
+            Some(Mask::Null) => "null",
+            None => "",
+        };
         format!(
-            "{} {} {} {lossy} {}",
+            "{}{mask} {} {} {lossy} {}",
             column.source.sql,
             target.name,
             target.kind.inner,

@@ -116,6 +116,16 @@ impl Scope {
 impl Tenant {
     pub fn new(plan: &TablePlan, value: &str) -> Result<Self, Problem> {
         let column = plan.inspected.tenant_column()?.ok_or_else(|| plan.inspected.no_tenant_column())?;
+        if plan.is_masked(column) {
+            return Err(Problem::new(
+                format!(
+                    "{}.{} is masked, so it cannot be the tenant column",
+                    plan.source().name,
+                    column.name
+                ),
+                "take `mask` off that column, or copy the whole table",
+            ));
+        }
         let carrier = plan.carrying(column).ok_or_else(|| {
             Problem::new(
                 format!(

@@ -4,7 +4,8 @@ use super::cast::{Servers, date_range};
 use super::columns::{Alias, ColumnPlan};
 use super::create::{self, Probed};
 use super::options::{Allowed, TableOptions};
-use super::rules;
+use super::{masks, rules};
+use crate::mask::MaskKey;
 use crate::problem::{Problem, is_near, nearest_hint};
 use crate::schema::clickhouse::table::{
     DELETED_COLUMN, Filling, TableName, TargetColumn, TargetTable, VERSION_COLUMN,
@@ -37,7 +38,7 @@ pub fn tenant_column<T>(
 #[derive(Debug, Clone)]
 pub struct Inspected {
     pub source: SourceTable,
-    /// The config's `from` expressions, each under the name of the column that it fills.
+    /// The config's `from` expressions and masked columns, each under the name of the column that it fills.
     pub expressions: Vec<SourceColumn>,
     pub options: TableOptions,
     pub target_name: TableName,
@@ -285,6 +286,16 @@ impl TablePlan {
         Ok(())
     }
 
+    /// The key, if a column is hashed.
+    pub fn mask_key(&self) -> Option<&MaskKey> {
+        let is_needed = self.columns.iter().any(|column| column.source.is_hashed());
+        self.inspected.options.mask_key.as_ref().filter(|_| is_needed)
+    }
+
+    pub fn is_masked(&self, source: &SourceColumn) -> bool {
+        self.inspected.expressions.iter().any(|other| other.mask.is_some() && other.sql == source.sql)
+    }
+
     /// The column that fills a target column, whose name may be quoted.
     pub fn filling(&self, target_column: &str) -> Option<&ColumnPlan> {
         self.columns
@@ -296,8 +307,11 @@ impl TablePlan {
         &self.inspected.source
     }
 
-    /// The plan's column that carries a source column unchanged by any expression.
+    /// The plan's column that carries a source column unchanged by any expression or mask.
     pub fn carrying(&self, source: &SourceColumn) -> Option<&ColumnPlan> {
+        if self.is_masked(source) {
+            return None;
+        }
         let carriers =
             self.columns.iter().filter(|column| column.source.sql == source.sql && column.target.is_stored());
         carriers.min_by_key(|column| !same_name(&column.target.name, &source.name))
@@ -316,11 +330,12 @@ impl TablePlan {
             let retype = create::widened(source, target, create::Needs::default());
             let retype = retype.map(|kind| crate::plan::refusal::retyping(self, target, &kind));
             let other_way = match self.source().system {
+                _ if source.is_hashed() => create::ONLY_IGNORE,
                 System::Mysql => "convert it with `from` in the config, or add it to `ignore`",
                 System::Iceberg => create::ONLY_IGNORE,
             };
             return Err(Problem::new(
-                format!("{table}.{}: no rule casts {} to {}", source.name, source.kind, target.kind),
+                format!("{table}.{}: no rule casts {} to {}", source.name, source.cast_from(), target.kind),
                 retype.unwrap_or_default() + other_way,
             ));
         }
@@ -330,6 +345,6 @@ impl TablePlan {
                 "check the `target` and `ignore` settings; `clickferry diff` shows both sides",
             ));
         }
-        Ok(())
+        masks::require_nulls_fit(self)
     }
 }

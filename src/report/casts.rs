@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::detail;
 use crate::execute::publishing::Published;
+use crate::mask::Mask;
 use crate::plan::cast::Lossy;
 use crate::plan::columns::{ColumnPlan, Substitute};
 use crate::plan::copy::{CopyPlan, Share};
@@ -23,7 +24,11 @@ pub fn substitutions(column: &ColumnPlan) -> Vec<String> {
         Lossy::Clamp => "clamped to fit".into(),
         Lossy::Null => "misfits to NULL".into(),
     });
-    [null, zero.map(|value| format!("zero date to {value}")), lossy].into_iter().flatten().collect()
+    let mask = column.source.mask.map(|mask| match mask {
+        Mask::Hash => "values to hashes".into(),
+        Mask::Null => "values to NULL".into(),
+    });
+    [mask, null, zero.map(|value| format!("zero date to {value}")), lossy].into_iter().flatten().collect()
 }
 
 /// Columns that share a phrase, in the order of their first use.

@@ -61,6 +61,7 @@ fn source() -> SourceTable {
         kind: SourceType::parse(kind, None),
         nullable: false,
         comment: String::new(),
+        mask: None,
         declared: Default::default(),
     };
     SourceTable {

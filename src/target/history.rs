@@ -1,6 +1,6 @@
 //! What the ledger's newest rows say of each table and tenant.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::ledger::{Entry, Outcome, PURGE};
 use crate::plan::rules::Rules;
@@ -124,6 +124,13 @@ impl History {
         let purges: Vec<&Entry> =
             self.of_table(target).filter(|entry| entry.command == PURGE).filter(is_last).collect();
         purges.into_iter().filter_map(|entry| entry.tenant.as_deref())
+    }
+
+    /// The fingerprints of the keys with which copies of single tenants hashed rows that are in the table now.
+    pub fn mask_keys(&self, target: &TableName) -> BTreeSet<String> {
+        let holds_rows = |entry: &&Entry| entry.tenant.is_some() && entry.rows > 0 && self.stands(entry);
+        let copies = self.of_table(target).filter(holds_rows).filter_map(Entry::saved);
+        copies.filter_map(|saved| saved.rules.mask_key().map(Into::into)).collect()
     }
 
     /// Whether the scope's last copy was a first load that died while publishing.

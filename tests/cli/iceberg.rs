@@ -129,6 +129,11 @@ fn casts_guard_an_existing_target_and_bad_input_changes_nothing() {
         .says("metadata");
     lake.cli("default.narrow").run("copy --table orders").refused().says("no Iceberg table");
     lake.local().config("[tables.orders]\nwhere = 'id > 1'").run("copy").refused().says("where");
+    let masked =
+        |mask: &str| lake.local().config(&format!("[tables.masked]\ncolumns.status.mask = '{mask}'"));
+    masked("hash").env("CLICKFERRY_MASK_KEY", "Wombat-key").run("copy").refused().says("cannot be hashed");
+    masked("null").run("copy --checksum").ok();
+    assert_eq!(lake.clickhouse.query("SELECT count() > 0, count(status) FROM masked"), "1\t0");
     assert_eq!(lake.clickhouse.query("EXISTS orders"), "0");
 }
 

@@ -19,6 +19,7 @@ mod init;
 mod key_ranges;
 mod manual;
 mod many;
+mod masks;
 mod matrix;
 mod memory;
 mod moment;

@@ -30,7 +30,7 @@ pub fn leave_out(clickhouse: &Connection, plan: &TablePlan, scope: &mut Scope) -
             && matches!(length[..], [length] if length.parse::<u32>().is_ok());
         let column = plan
             .filling(arguments.first().unwrap_or(&start))
-            .filter(|column| is_usual && column.source.kind.is_calendar());
+            .filter(|column| is_usual && column.source.kind.is_calendar() && column.source.mask.is_none());
         let Some(column) = column else {
             return Ok(Some(format!("rows past the TTL {} count as missing", expiry.expires)));
         };

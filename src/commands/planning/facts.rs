@@ -27,7 +27,9 @@ pub fn of_shares(
     scope: &Scope,
 ) -> Result<Vec<Facts>> {
     let (name, history) = (&plan.target.name, &survey.history);
+    let mask_keys = if plan.mask_key().is_some() { history.mask_keys(name) } else { Default::default() };
     let recorded = |tenant: Option<&str>| Facts {
+        mask_keys: mask_keys.clone(),
         own_rows: if tenant.is_none() { history.own_rows(name) } else { 0 },
         origins: origin::others(source.place(), plan, &history.fillers(name, tenant)),
         earlier_rules: [history, &survey.elsewhere]

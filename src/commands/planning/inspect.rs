@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use crate::console;
 use crate::plan::job::Selection;
+use crate::plan::masks;
 use crate::plan::options::TableOptions;
 use crate::plan::table::Inspected;
 use crate::problem::{nearest_hint, problem, server_code};
@@ -33,7 +34,7 @@ pub fn pair(
     catalog: &Catalog,
 ) -> Result<Vec<Inspected>> {
     let mut tables = Vec::new();
-    for source in sources {
+    for mut source in sources {
         let options = selection.options(&source.name);
         let target_name = target.table_for(&source.name, &options);
         if let Some(own) = selection
@@ -53,8 +54,10 @@ pub fn pair(
         if let Some(condition) = options.condition.as_ref().filter(|_| from.direct().is_some()) {
             describe(from, &source, "where", condition)?;
         }
+        let mut expressions = expressions(from, &source, &options)?;
+        masks::apply(&mut source, &options, &mut expressions)?;
         tables.push(Inspected {
-            expressions: expressions(from, &source, &options)?,
+            expressions,
             replicas: None,
             existing: catalog.table(&target_name).cloned(),
             namesakes: catalog
@@ -151,6 +154,7 @@ fn expressions(
             kind,
             nullable: true,
             comment: String::new(),
+            mask: None,
             declared: Default::default(),
         })
     };

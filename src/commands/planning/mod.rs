@@ -15,11 +15,13 @@ use anyhow::Result;
 
 use crate::commands::connect::servers;
 use crate::execute::{checksum, throttle};
+use crate::mask::MaskKey;
 use crate::parallel::{self, finish};
 use crate::plan::copy::{CopyPlan, Failed, Share};
 use crate::plan::hazards::{self, Facts};
 use crate::plan::job::{CopyJob, Selection};
 use crate::plan::loading::Reading;
+use crate::plan::masks;
 use crate::plan::moment::Method;
 use crate::plan::route::Choice;
 use crate::plan::scope::Scope;
@@ -129,6 +131,9 @@ fn plan_tables(
         );
     }
     let tables = inspect::pair(source, target, selection, sources, &surveyed.survey.catalog)?;
+    if masks::require_key(&tables)?.is_some_and(MaskKey::is_short) {
+        console::note("the mask key is short, and whoever guesses it can test values against the hashes");
+    }
     let has_many_tiny = tables.iter().filter(|table| table.source.is_tiny()).count() >= MANY_TABLES;
     let planner = Planner {
         has_many_tiny,

@@ -12,12 +12,12 @@ use crate::execute::checksum::{self, ChecksumQuery, Difference};
 use crate::parallel;
 use crate::plan::columns::ColumnPlan;
 use crate::plan::create::Probed;
-use crate::plan::hazards;
 use crate::plan::job::Selection;
 use crate::plan::options::Allowed;
 use crate::plan::scope::Scope;
 use crate::plan::sync::FullCopy;
 use crate::plan::table::{Inspected, TablePlan};
+use crate::plan::{hazards, masks};
 use crate::problem::{ProblemKind, kind_of, problem, server_code};
 use crate::row::single;
 use crate::schema::mysql::select::Select;
@@ -96,6 +96,10 @@ pub fn run(
     jobs: usize,
 ) -> Result<Vec<Verified>> {
     let tables = inspect::tables(source, target, selection)?;
+    // The key is part of the plan that a saved position is held against.
+    if checksum {
+        masks::require_key(&tables)?;
+    }
     let scopes: Vec<_> = tables
         .iter()
         .flat_map(|table| selection.scopes().into_iter().map(move |tenant| (table, tenant)))

@@ -34,6 +34,7 @@ pub fn constant(text: &str, target: &TargetType, servers: Servers) -> Option<Rul
         kind: SourceType::parse(&kind, None),
         nullable: false,
         comment: String::new(),
+        mask: None,
         declared: Default::default(),
     };
     let pair = Pair { source: &source, target, lossy: None, servers };

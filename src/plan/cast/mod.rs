@@ -6,6 +6,7 @@
 
 mod calendar;
 mod constant;
+pub mod masked;
 mod numbers;
 mod text;
 pub mod wire;
@@ -116,6 +117,9 @@ impl Rule {
 
 /// The rule for a pair, over the value `v`. A pair with no rule is refused, never guessed.
 pub fn rule(pair: &Pair, v: &str) -> Option<Rule> {
+    if let Some(mask) = pair.source.mask {
+        return masked::rule(pair, mask, v);
+    }
     let (mut rule, strict) = (by_types(pair, v)?, by_types(&Pair { lossy: None, ..*pair }, v)?);
     let changes_values = match pair.lossy {
         Some(Lossy::Null) => !rule.guards.is_empty(),

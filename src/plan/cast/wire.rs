@@ -2,6 +2,8 @@
 
 use chrono::DateTime;
 
+use super::masked;
+use crate::mask::Mask;
 use crate::schema::clickhouse::types::Integer;
 use crate::schema::mysql::table::{Dialect, SourceColumn};
 use crate::schema::mysql::types::Kind;
@@ -53,6 +55,9 @@ impl Wire {
     pub fn export(self, column: &SourceColumn, transport: Transport, server: Dialect) -> String {
         let (v, kind) = (&column.sql, &column.kind.kind);
         match (self, transport) {
+            // It is hashed as it passes through us. No other transport may carry it.
+            (_, Transport::Binary) if column.is_hashed() => masked::hashed_text(column, server),
+            _ if column.mask.is_some() => masked::NOTHING.into(),
             (Self::Integer(integer), _) if matches!(kind, Kind::Bit(_) | Kind::Year) || integer == UINT64 => {
                 format!("CAST({v} AS UNSIGNED)")
             }
@@ -71,6 +76,8 @@ impl Wire {
     pub fn lost_when_mounted(self, column: &SourceColumn, server: Dialect) -> Option<&'static str> {
         let kind = &column.kind;
         Some(match kind.kind {
+            _ if column.mask == Some(Mask::Null) => return None,
+            _ if column.is_hashed() => "it is hashed",
             _ if column.is_expression() => "it is an expression",
             _ if is_misquoted(&column.name) => "its name holds a backslash or a control character",
             Kind::Float => "MySQL prints a FLOAT with six digits",
@@ -197,8 +204,10 @@ pub fn text(column: &SourceColumn, server: Dialect) -> String {
             let returns = format!("CAST(CONVERT({unicode} USING {charset}) AS BINARY) = {bytes}");
             let unmarked = format!("REPLACE(REPLACE({unicode}, '?', ''), _utf8mb4 x'EFBFBD', '')");
             let complete = format!("CHAR_LENGTH({unmarked}) = CHAR_LENGTH(REPLACE({v}, '?', ''))");
+            // A refusal shows only the start. A hash must tell whole values apart.
+            let kept = if column.is_hashed() { bytes } else { format!("LEFT({bytes}, 100)") };
             format!(
-                "IF({returns} OR {complete}, CAST({unicode} AS BINARY), CONCAT(x'{UNEXPORTABLE:X}', LEFT({bytes}, 100)))"
+                "IF({returns} OR {complete}, CAST({unicode} AS BINARY), CONCAT(x'{UNEXPORTABLE:X}', {kept}))"
             )
         }
         // A view's bare NULL has this type, and ClickHouse would find it of none.

@@ -52,9 +52,10 @@ impl Comparison {
     ) -> Result<Self, Reason> {
         let table = &plan.table;
         let carrier = |version: &SourceColumn| {
+            let why = if table.is_masked(version) { "masked" } else { "not copied" };
             table
                 .carrying(version)
-                .ok_or_else(|| format!("{} is not copied, so it cannot be compared", version.name))
+                .ok_or_else(|| format!("{} is {why}, so it cannot be compared", version.name))
         };
         let version = version.map(carrier).transpose()?;
         let follows_a_key = |column: &&ColumnPlan| {

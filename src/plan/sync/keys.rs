@@ -51,6 +51,9 @@ impl Identity {
         }
         let carrier = |column: &SourceColumn| {
             let unusable = |why: &str| Err(format!("no usable key: {} {why}", column.name));
+            if table.is_masked(column) {
+                return unusable("is masked, and ClickHouse must not be sent its values");
+            }
             let Some(carrier) = table.carrying(column) else { return unusable("is not copied") };
             let float_as_text =
                 matches!(column.kind.kind, Kind::Float | Kind::Double) && carrier.rule.wire != Wire::Float;

@@ -2,6 +2,7 @@
 
 use super::quote;
 use super::types::SourceType;
+use crate::mask::Mask;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SourceColumn {
@@ -11,6 +12,8 @@ pub struct SourceColumn {
     pub kind: SourceType,
     pub nullable: bool,
     pub comment: String,
+    /// What ClickHouse gets in place of its values. Only a plan's columns have one.
+    pub mask: Option<Mask>,
     pub declared: Declaration,
 }
 
@@ -28,6 +31,15 @@ impl SourceColumn {
     pub fn is_expression(&self) -> bool {
         self.sql != quote::name(&self.name)
     }
+
+    pub fn is_hashed(&self) -> bool {
+        self.mask == Some(Mask::Hash)
+    }
+
+    /// What is to be cast, for messages.
+    pub fn cast_from(&self) -> &str {
+        if self.is_hashed() { "a hash of 64 characters" } else { &self.kind.text }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,7 +47,7 @@ pub struct Index {
     pub name: String,
     pub unique: bool,
     pub columns: Vec<String>,
-    /// Whether it holds a prefix of a column, or is no B-tree: it cannot be walked in key order.
+    /// Whether it holds a prefix of a column or a masked one, or is no B-tree: it cannot be walked in key order.
     pub partial: bool,
 }
 

@@ -35,6 +35,7 @@ pub fn column(name: &str, described: &TargetType, comment: String) -> (SourceCol
         kind,
         nullable: described.nullable,
         comment,
+        mask: None,
         declared: Default::default(),
     };
     (column, format!("{value} AS {}", quote::name(name)))

@@ -153,6 +153,7 @@ fn column(row: &Row, computed: bool) -> SourceColumn {
         kind: SourceType { computed, ..SourceType::parse(&row.text(3), row.get(4)) },
         nullable: row.get(5) == Some("YES"),
         comment: row.text(6),
+        mask: None,
         declared: Declaration {
             position: row.optional::<usize>(1).unwrap_or(0).saturating_sub(1),
             // MariaDB prints a literal with its quotes.

@@ -9,6 +9,7 @@ use mysql::prelude::Queryable;
 use mysql::{Conn, Value};
 
 use super::direct::classify;
+use crate::mask::MaskKey;
 use crate::target::native::{Block, Column, Field, LARGE_VALUE};
 
 /// A date and time travels as microseconds since 1970. One that no calendar has travels as this
@@ -20,22 +21,25 @@ const BLOCK_BYTES: usize = 1 << 20;
 /// Or this old, so that a slow source still shows progress.
 const BLOCK_AGE: Duration = Duration::from_secs(1);
 
+const TYPE_CHANGED: &str = "a column's type changed in MySQL during the copy";
+
 #[derive(Default)]
 pub struct Batch {
     pub rows: u64,
     pub block: Vec<Bytes>,
 }
 
-/// Runs `sql` and hands its rows to `send`, at most `block_rows` at a time.
+/// Runs `sql` and hands its rows to `send`, at most `block_rows` at a time. The `hashed` fields go as their hashes.
 pub fn read(
     conn: &mut Conn,
     sql: &str,
     fields: &[Field],
+    hashed: &[(usize, MaskKey)],
     block_rows: u64,
     mut send: impl FnMut(Batch) -> Result<()>,
 ) -> Result<()> {
     let mut result = conn.exec_iter(sql, ()).map_err(classify)?;
-    let outcome = fill(&mut result, fields, block_rows, &mut send);
+    let outcome = fill(&mut result, fields, hashed, block_rows, &mut send);
     if outcome.is_err() {
         // Dropping it would read the rest of the table. The connection is closed instead.
         std::mem::forget(result);
@@ -46,6 +50,7 @@ pub fn read(
 fn fill(
     rows: &mut impl Iterator<Item = mysql::Result<mysql::Row>>,
     fields: &[Field],
+    hashed: &[(usize, MaskKey)],
     block_rows: u64,
     send: &mut impl FnMut(Batch) -> Result<()>,
 ) -> Result<()> {
@@ -53,6 +58,13 @@ fn fill(
     let (mut bytes, mut started) = (0, Instant::now());
     for row in rows {
         let mut row = row.map_err(classify)?;
+        for (index, key) in hashed {
+            match row.as_ref(*index) {
+                Some(Value::Bytes(clear)) => row.place(*index, key.hash(clear).into()),
+                Some(Value::NULL) => {}
+                _ => bail!(TYPE_CHANGED),
+            }
+        }
         for (index, column) in block.columns.iter_mut().enumerate() {
             let size = match row.as_ref(index) {
                 Some(Value::Bytes(value)) if value.len() >= LARGE_VALUE => {
@@ -62,7 +74,7 @@ fn fill(
                 value => value.and_then(|value| push(column, value)),
             };
             let Some(size) = size else {
-                bail!("a column's type changed in MySQL during the copy");
+                bail!(TYPE_CHANGED);
             };
             bytes += size;
         }
