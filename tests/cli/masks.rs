@@ -19,18 +19,14 @@ fn masking(pair: &Pair, config: &str) -> Cli {
     Cli::new(pair).config(config).env(VARIABLE, KEY).secret(KEY).secret(CLEAR)
 }
 
-fn fill_users(pair: &Pair) {
+fn users() -> Pair {
+    let pair = database();
     pair.mysql(&format!(
         "CREATE TABLE users (id INT PRIMARY KEY, org_id INT NOT NULL, email VARCHAR(80), phone VARCHAR(80) NOT NULL,
            updated_at TIMESTAMP(6) NOT NULL DEFAULT CURRENT_TIMESTAMP(6) ON UPDATE CURRENT_TIMESTAMP(6));
          INSERT INTO users SELECT n, 1 + n % 3, CONCAT(NULLIF(n, 4), '{CLEAR}'), '555{CLEAR}', '2025-01-01' FROM {}",
         numbers(9)
     ));
-}
-
-fn users() -> Pair {
-    let pair = database();
-    fill_users(&pair);
     pair
 }
 
@@ -98,12 +94,13 @@ fn a_masked_key_and_the_mask_key_reach_no_log() {
         "CREATE TABLE logins (email VARCHAR(80) PRIMARY KEY, tries INT NOT NULL);
          INSERT INTO logins SELECT CONCAT(n, '{CLEAR}'), 1 FROM {};
          ANALYZE TABLE logins; SET GLOBAL log_output = 'TABLE', GLOBAL general_log = 1",
-        numbers(20)
+        numbers(3000)
     ));
     let cli = masking(&pair, "[tables.logins]\ncolumns.email.mask = 'hash'\ncolumns.tries.type = 'Int8'");
-    // This rate would otherwise cut the table into ranges, whose bounds are values of the key.
-    let planned = cli.run("copy --dry-run --max-rows-per-second 2 --format json");
-    assert_eq!(planned.ok().json()["tables"][0]["ranges"], 1);
+    // The bounds of ranges are values of the key.
+    let in_ranges = "copy --table logins --dry-run --route stream --max-rows-per-second 300";
+    Cli::new(&pair).run(in_ranges).ok().says("Load the others");
+    cli.run(in_ranges).ok().says("Load range 1 of 1.");
     cli.run("copy").ok();
     let set_tries =
         |tries: u32| pair.mysql(&format!("UPDATE logins SET tries = {tries} WHERE email LIKE '7@%'"));
@@ -176,6 +173,15 @@ fn a_null_mask_needs_no_key_and_works_through_one_tunnel() {
     Cli::one_tunnel(&pair).config(config).secret(CLEAR).run("copy --checksum").ok().never_says("leaves out");
     let held = "SELECT email, phone, toUInt32(updated_at), count() FROM users GROUP BY ALL";
     assert_eq!(pair.clickhouse(held), "\\N\t-\t7\t9");
+}
+
+#[test]
+fn a_new_mask_says_which_values_it_leaves_in_clear() {
+    let pair = users();
+    Cli::new(&pair).run("copy --create --table users").ok();
+    let cli = masking(&pair, "[tables.users]\ncolumns.email.mask = 'null'");
+    cli.run("sync --tenant 1").ok().says("full copy").says("other tenants keep email in clear");
+    assert_eq!(pair.clickhouse("SELECT DISTINCT org_id FROM users WHERE email != '' ORDER BY 1"), "2\n3");
 }
 
 #[test]
