@@ -12,11 +12,13 @@ use crate::schema::clickhouse::quote;
 use crate::schema::clickhouse::table::{OWN_PREFIX, TableName};
 
 /// Why the old rows must be deleted and the new inserted, if they must.
-pub fn obstacle(Attempt { state, server, swap_failed, .. }: &Attempt) -> Option<String> {
+pub fn obstacle(Attempt { publication, state, server, swap_failed, .. }: &Attempt) -> Option<String> {
+    // A dry run has not created the table.
+    let is_unlisted = server.is_cloud || (publication.recreates && !publication.preparation.is_empty());
     let seen = state
         .replication
         .as_ref()
-        .filter(|seen| seen.writes.is_some() && (seen.ours.is_some() || server.is_cloud));
+        .filter(|seen| seen.writes.is_some() && (seen.ours.is_some() || is_unlisted));
     let Some((seen, footprint)) = seen.zip(state.footprint.as_ref()) else {
         return Some(swap::LACKS_A_GRANT.into());
     };

@@ -15,7 +15,7 @@ use crate::plan::hazards::Facts;
 use crate::plan::loading::Reading;
 use crate::plan::moment::{Method, Moment};
 use crate::plan::options::{Allowed, Route, TableOptions};
-use crate::plan::route::Choice;
+use crate::plan::route::{self, Choice};
 use crate::plan::scope::{Scope, Tenant};
 use crate::plan::table::{Inspected, TablePlan};
 use crate::publish::delete_insert::Reach;
@@ -271,4 +271,19 @@ fn the_result_of_a_publish_in_place() {
         published: Some(Published { way: Way::InPlace, in_place_because: why, uuid: UUID.into() }),
     };
     insta::assert_snapshot!(outcome(&copied).join("\n"));
+}
+
+#[test]
+fn an_old_cloud_service_is_not_sent_to_mysql_through_a_temporary_table() {
+    let (table, old) = (
+        plan(Some(MONTHLY), &["42"], Route::Stream).table,
+        ClickhouseServer { version: "25.8".into(), ..server() },
+    );
+    let route = |is_cloud| {
+        let servers = Servers { source: DIALECT, clickhouse: &ClickhouseServer { is_cloud, ..old.clone() } };
+        route::choose(&table, None, false, &route::Reach { server: Ok(Vec::new()), stream: Ok(()) }, servers)
+            .unwrap()
+            .route
+    };
+    assert_eq!([false, true].map(route), [Route::Server, Route::Stream]);
 }

@@ -173,3 +173,12 @@ fn text_and_binary_tenants_go_without_their_neighbours() {
         "[2,3]\t[2]"
     );
 }
+
+#[test]
+fn a_masked_tenant_column_is_not_taken_for_one_without_the_tenant() {
+    let cli = Cli::new(&people())
+        .config("tables.people.columns.org_id.mask = 'hash'")
+        .env("CLICKFERRY_MASK_KEY", "k".repeat(16));
+    cli.run("copy --create").ok();
+    cli.run(PURGE).exits(1).says("people: its tenant column org_id was masked");
+}

@@ -3,7 +3,9 @@
 use anyhow::Result;
 
 use super::Line;
+use crate::mask::KEY_PREFIX;
 use crate::plan::job::Selection;
+use crate::plan::rules::Rules;
 use crate::plan::scope;
 use crate::plan::table::tenant_column;
 use crate::problem::{nearest_hint, problem};
@@ -80,6 +82,7 @@ pub fn examine(
         let unaccounted = match column_of(survey, table, selection) {
             _ if !can_delete => format!("rows cannot be deleted from the engine {}", engine.name),
             _ if survey.partly_hidden.contains(&table.name) => "a row policy hides some of its rows from this user".into(),
+            Ok(Some(column)) if is_masked(survey, table, column) => format!("its tenant column {} was masked, so the tenant's rows cannot be found", column.name),
             Ok(Some(column)) => {
                 let tenants = selection.tenants.iter().filter_map(|tenant| Some((tenant.clone(), condition(column, tenant)?))).collect();
                 holdings.push(Holding { table: (*table).clone(), column: column.name.clone(), tenants });
@@ -110,6 +113,16 @@ pub fn examine(
         ));
     }
     Ok((holdings, lines))
+}
+
+/// Whether a copy hashed the column or left it empty. Only one of the whole table can.
+fn is_masked(survey: &Survey, table: &TargetTable, column: &TargetColumn) -> bool {
+    let whole = survey.history.fillers(&table.name, None).into_iter().filter(|entry| entry.tenant.is_none());
+    let hides_it = |rules: &Rules| {
+        let ways = rules.withheld.iter().find(|(name, _)| same_name(name, &column.name));
+        ways.is_some_and(|(_, ways)| ways.is_empty() || ways.iter().any(|way| way.starts_with(KEY_PREFIX)))
+    };
+    whole.filter_map(|entry| entry.saved()).any(|saved| hides_it(&saved.rules))
 }
 
 /// The column by which copies have told its tenants apart; or else the one that the config or the flags name, or the usual one.

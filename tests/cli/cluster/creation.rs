@@ -30,6 +30,11 @@ fn where_several_clusters_would_do_it_asks_for_one() {
     site.through(0).run(&format!("{COPY_ALL} --cluster three")).refused().says("choose from: two, one");
     assert_eq!(site.on(0, ENGINES), "");
     site.through(0).run(&format!("{COPY_ALL} --cluster one --dry-run")).ok().says("ON CLUSTER `one`");
+    site.through(0)
+        .run(&format!("{COPY_TENANT} --create --cluster one --dry-run"))
+        .ok()
+        .says("REPLACE PARTITION")
+        .never_says("Delete, then");
     site.through(0).config("[clickhouse]\ncluster = 'two'").run(COPY_ALL).ok();
     site.assert_exact();
     site.change_source();

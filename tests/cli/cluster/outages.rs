@@ -15,6 +15,7 @@ fn a_run_finishes_or_keeps_the_old_rows_and_says_why() {
         ("nodes down", &with_nodes_down),
         ("merges stopped", &with_merges_stopped_on_the_other_replica),
         ("behind", &through_a_replica_that_is_behind),
+        ("frozen", &with_a_replica_that_hangs),
         ("Keeper away", &with_keeper_away),
     ]);
 }
@@ -94,6 +95,16 @@ fn through_a_replica_that_is_behind() {
     site.through(0).run("doctor").ok().says("the replica r1").says("is behind");
     site.through(1).run(COPY_TENANT).refused().says("waiting").says("is behind").says("Nothing was changed");
     site.on(1, "SYSTEM START FETCHES orders");
+    site.assert_exact();
+}
+
+fn with_a_replica_that_hangs() {
+    let cluster = Cluster::start(1);
+    let site = Site::replicated(&cluster.nodes, Database::Atomic, REPLICATED);
+    cluster.nodes[1].freeze(true);
+    let run = site.through(0).run(COPY_TENANT);
+    cluster.nodes[1].freeze(false);
+    run.ok().never_says(BY_DELETE).says("the replica r1").says("is down");
     site.assert_exact();
 }
 
