@@ -243,6 +243,9 @@ pub struct ScopeFlags {
     /// The column that holds the tenant [default: org_id or tenant_id]
     #[arg(long, value_name = "COLUMN")]
     pub tenant_column: Option<String>,
+    /// Find each table's way to its tenant through foreign keys
+    #[arg(long)]
+    pub follow_keys: bool,
     /// What a NULL becomes in this column; repeatable
     #[arg(long, value_name = "COLUMN=VALUE", value_parser = assignment)]
     pub null_as: Vec<(String, String)>,

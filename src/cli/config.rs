@@ -76,7 +76,25 @@ impl Config {
         let mut config = Self { path: path.into(), ..config };
         let mask_key = std::env::var(KEY_VARIABLE).ok().and_then(|text| MaskKey::new(&text));
         config.tables.values_mut().for_each(|table| table.mask_key = mask_key.clone());
-        config.check_sql().map(|()| config)
+        config.check_sql().and_then(|()| config.check_parents()).map(|()| config)
+    }
+
+    fn check_parents(&self) -> Result<()> {
+        for (table, options) in &self.tables {
+            let (fault, hint) = match &options.parent {
+                Some(_) if options.shared => (
+                    "has both `parent` and `shared`",
+                    "keep `parent` to copy it by tenant, or `shared` to copy it whole",
+                ),
+                None if !options.via.is_empty() || !options.parent_key.is_empty() => (
+                    "has `via` or `parent_key`, and no `parent`",
+                    "set `parent` to the table that it refers to",
+                ),
+                _ => continue,
+            };
+            return Err(problem(format!("{}: tables.{table} {fault}", self.path.display()), hint));
+        }
+        Ok(())
     }
 
     /// Refuses the keys that hold SQL if they are empty or absurdly nested.

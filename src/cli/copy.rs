@@ -1,11 +1,14 @@
 //! `clickferry copy`
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
 use super::args::{CopyFlags, Global};
 use super::config::Config;
 use super::{Exit, settings};
-use crate::commands::copy;
+use crate::commands::copy::{self, Summary};
 use crate::commands::homes::{self, Visit};
 use crate::plan::copy::Failed;
 use crate::plan::job::{CopyJob, Limits, Selection};
@@ -28,11 +31,17 @@ pub fn run(global: &Global, config: &Config, flags: &CopyFlags) -> Result<Exit> 
         report::dry_run::print(global.format, &clickhouse, &scripts);
         return Ok(exit(&scripts));
     }
-    let report = |result: &_| report::copy::one(global.format, result);
-    let copy = |visit: Visit| copy::run(visit.source, visit.target, &at_home(&job, global, &visit), report);
+    let (report, left_out) =
+        (|result: &_| report::copy::one(global.format, result), RefCell::new(BTreeSet::new()));
+    let copy = |visit: Visit| {
+        let summary = copy::run(visit.source, visit.target, &at_home(&job, global, &visit), report)?;
+        left_out.borrow_mut().extend(summary.left_out);
+        Ok(summary.results)
+    };
     let (results, _) = homes::visit(&settings, &job.selection, copy, |failed| reported(failed, report))?;
-    report::copy::all(global.format, &results);
-    Ok(exit(&results))
+    let summary = Summary { results, left_out: Vec::from_iter(left_out.take()) };
+    report::copy::all(global.format, &summary);
+    Ok(exit(&summary.results))
 }
 
 pub fn reported<T>(failed: Failed, report: impl Fn(&Result<T, Failed>)) -> Result<T, Failed> {

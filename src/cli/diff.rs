@@ -22,7 +22,7 @@ pub fn run(global: &Global, config: &Config, flags: &DiffFlags) -> Result<Exit> 
     let compare = |Visit { source, target, selection, name, .. }: Visit| {
         let mut tables = Vec::new();
         for table in inspect::tables(source, target, &selection)? {
-            if table.options.tenant_column.is_some() && selection.tables.is_some() {
+            if table.options.tenant_column.is_some() && selection.tables.is_some() && !table.options.shared {
                 table.tenant_column()?.ok_or_else(|| table.no_tenant_column())?;
             }
             let plan = TablePlan::new(table, &Allowed::default(), &Probed::new(), servers(source, target))?;

@@ -12,9 +12,11 @@ use super::config::{Config, DEFAULT_PATH, read_text};
 use super::endpoint::{CLICKHOUSE, MYSQL};
 use super::{Exit, password, settings, url_options};
 use crate::commands::connect::{Settings, SourceAddress, servers};
-use crate::commands::planning::inspect;
+use crate::commands::planning::{inspect, parents};
+use crate::plan::job::{KeyFollowing, Selection};
 use crate::problem::problem;
 use crate::report::init::{self, Draft};
+use crate::source::Source;
 use crate::source::mysql::endpoint::Tls;
 use crate::tls::TlsFiles;
 use crate::{cancel, console};
@@ -35,7 +37,8 @@ pub fn run(global: &Global, flags: &InitFlags) -> Result<Exit> {
     let selection = settings::selection_or_all(&flags.scope, &config)?;
     let settings = settings::settings(global, &config)?;
     let (source, target) = settings.open_mysql()?;
-    let tables = inspect::tables(&source, &target, &selection)?;
+    let selection = with_parents(&source, selection)?;
+    let tables = inspect::resolved_tables(&source, &target, &selection)?;
     if let Some(first) = tables.first().filter(|_| selection.tenant_column.is_some())
         && tables.iter().all(|table| matches!(table.tenant_column(), Ok(None)))
     {
@@ -48,6 +51,7 @@ pub fn run(global: &Global, flags: &InitFlags) -> Result<Exit> {
         mysql,
         clickhouse,
         tables,
+        guesses: selection.guesses,
     };
     cancel::check()?;
     let file = if flags.force { File::create(path) } else { File::create_new(path) };
@@ -63,6 +67,18 @@ pub fn run(global: &Global, flags: &InitFlags) -> Result<Exit> {
         }
     }
     Ok(Exit::Fine)
+}
+
+/// Follows the foreign keys. A child's section needs those of its parents, so they are selected too.
+fn with_parents(source: &dyn Source, selection: Selection) -> Result<Selection> {
+    let mut found =
+        parents::resolve(source, &Selection { key_following: KeyFollowing::Guessing, ..selection })?;
+    let Some(mut names) = found.tables.clone() else { return Ok(found) };
+    for column in names.clone().iter().filter_map(|name| found.inherited(name)) {
+        names.extend(column.links().map(|link| link.parent.name.clone()));
+    }
+    found.tables = Some(settings::distinct(&names));
+    parents::resolve(source, &found)
 }
 
 /// The keys of the two server sections: the old file's, under what this run was given.

@@ -9,7 +9,7 @@ use super::password::{self, Sources};
 use super::tunnel;
 use crate::commands::connect::{Settings, SourceAddress};
 use crate::commands::homes::{ANY_DATABASE, DatabaseNames, Spread};
-use crate::plan::job::Selection;
+use crate::plan::job::{KeyFollowing, Selection};
 use crate::problem::problem;
 use crate::secret::Password;
 use crate::source::iceberg::location::{Location, Place, S3_VARIABLES};
@@ -305,12 +305,11 @@ pub fn selection(flags: &ScopeFlags, config: &Config) -> Result<Selection> {
         tables: (!flags.all).then_some(named),
         tenants: distinct(&[flags.tenant.clone(), listed.unwrap_or_default()].concat()),
         all_tenants: flags.all_tenants,
-        home: None,
-        database_tenant: None,
         configured: config.tables.clone(),
         tenant_column: flags.tenant_column.clone(),
         null_as: flags.null_as.clone(),
-        versioned: false,
+        key_following: if flags.follow_keys { KeyFollowing::Strict } else { KeyFollowing::Off },
+        ..Selection::default()
     })
 }
 

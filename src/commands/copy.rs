@@ -38,13 +38,20 @@ pub struct Copied {
     pub published: Option<Published>,
 }
 
+/// What became of the selected tables.
+pub struct Summary {
+    pub results: Vec<Result<Copied, Failed>>,
+    /// Those that belong to no tenant, and are not shared.
+    pub left_out: Vec<String>,
+}
+
 /// Copies every table, going on after one fails. `report` hears of each result as it comes.
 pub fn run(
     source: &dyn Source,
     target: &Target,
     job: &CopyJob,
     report: impl Fn(&Result<Copied, Failed>) + Sync,
-) -> Result<Vec<Result<Copied, Failed>>> {
+) -> Result<Summary> {
     let witness = Witness::of(source, &job.selection, job.consistent);
     let (run, mut plans, refused) = Run::start(Purpose::Copy, source, witness.as_ref(), target, job)?;
     let mut results: Vec<_> = refused.into_iter().map(Err).inspect(&report).collect();
@@ -57,7 +64,7 @@ pub fn run(
     results.extend(run.executor.each(&plans, if light >= MANY_TABLES { light } else { 0 }, |plan| {
         copy(&run, plan).into_iter().inspect(&report).collect()
     }));
-    Ok(results)
+    Ok(Summary { results, left_out: run.left_out.clone() })
 }
 
 pub fn copy(run: &Run, plan: &CopyPlan) -> Vec<Result<Copied, Failed>> {

@@ -33,6 +33,7 @@ pub struct Run<'a> {
     pub executor: Executor<'a>,
     /// As the ledger names it.
     command: &'static str,
+    pub left_out: Vec<String>,
     pub history: History,
     pub replication: Replication,
 }
@@ -64,7 +65,7 @@ impl<'a> Run<'a> {
             held = Some((lock, resumable));
             Ok(Surveyed { survey: if touched { survey() } else { surveyed }?, blocked })
         });
-        let Plans { plans, refused, replication, history } =
+        let Plans { plans, refused, left_out, replication, history } =
             planned.map_err(|error| match error.is::<Interrupted>() {
                 true => error.context("No copy had begun."),
                 false => error,
@@ -74,7 +75,7 @@ impl<'a> Run<'a> {
         let executor =
             Executor { loader: Loader::new(source, target, job, resumable), witness, target, lock, changes };
         let command = if purpose == Purpose::Sync { super::sync::record::COMMAND } else { "copy" };
-        Ok((Self { executor, command, history, replication }, plans, refused))
+        Ok((Self { executor, command, left_out, history, replication }, plans, refused))
     }
 
     /// A ledger row for each share, as a run that has done nothing would write it.

@@ -24,14 +24,24 @@ use crate::target::Target;
 
 const TABLES_AT_ONCE: usize = 4;
 
+/// The selected tables but for the shared ones.
+fn of_tenants(source: &dyn Source, target: &Target, selection: &Selection) -> Result<Vec<Inspected>> {
+    let all = inspect::tables(source, target, &Selection { tenants: Vec::new(), ..selection.clone() })?;
+    Ok(all.into_iter().filter(|table| !table.options.shared).collect())
+}
+
 /// The tenants that have rows in the selected tables: all, or those among the named ones.
 pub fn in_source(source: &dyn Source, target: &Target, selection: &Selection) -> Result<Vec<String>> {
-    let all = inspect::tables(source, target, &Selection { tenants: Vec::new(), ..selection.clone() })?;
-    let tables: Vec<(&Inspected, &SourceColumn)> =
+    let all = of_tenants(source, target, selection)?;
+    let mut tables: Vec<(&Inspected, &SourceColumn)> =
         all.iter().filter_map(|table| Some((table, table.tenant_column().ok()??))).collect();
     if let (Some(first), true) = (all.first(), tables.is_empty()) {
         return Err(first.tenant_column().err().unwrap_or_else(|| first.no_tenant_column()).into());
     }
+    // A child has no tenant that its parent lacks, and is dearer to ask.
+    let is_asked =
+        |name: &str| all.iter().any(|table| table.source.name == name && table.options.condition.is_none());
+    tables.retain(|(_, column)| !column.links().any(|link| is_asked(&link.parent.name)));
     let found = parallel::map(&tables, TABLES_AT_ONCE, |(table, column)| {
         in_table(source, table, column, &selection.tenants)
     });
@@ -45,7 +55,7 @@ pub fn vanished(
     selection: &Selection,
     all: &[String],
 ) -> Result<Vec<String>> {
-    let tables = inspect::tables(source, target, &Selection { tenants: Vec::new(), ..selection.clone() })?;
+    let tables = of_tenants(source, target, selection)?;
     let held = parallel::map(&tables, TABLES_AT_ONCE, |table| only_in_target(source, target, table, all));
     let vanished = sorted(held.into_iter().collect::<Result<Vec<_>>>()?.concat());
     if !vanished.is_empty() {

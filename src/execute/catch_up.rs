@@ -163,7 +163,7 @@ impl<'a> Vigil<'a> {
         };
         let (read, kept) = parallel::both(read, || self.stager.without(pieces, &keys.identity.rows(&all)));
         let ((fresh, tally), kept) = (read?, kept?);
-        self.witness.confirm(&snapshot, self.plan.table.source())?;
+        self.witness.confirm(&snapshot, &self.plan.table.inspected)?;
         let stayed: u64 = self.seen().map(|share| share.seen.stayed()).sum();
         if let missed @ 1.. = stayed.saturating_sub(rows(pieces) - kept.rows) {
             return Err(found_no_row(missed, "the loaded ranges").into());

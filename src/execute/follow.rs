@@ -14,10 +14,10 @@ use crate::plan::sync::FullCopy;
 use crate::plan::sync::keys::Identity;
 use crate::plan::table::TablePlan;
 use crate::schema::mysql::select::Condition;
-use crate::schema::mysql::table::SourceColumn;
+use crate::schema::mysql::table::{SourceColumn, SourceTable};
 use crate::source::Source;
 use crate::source::mysql::Mysql;
-use crate::source::mysql::binlog::table::{Unfollowed, outside_the_row};
+use crate::source::mysql::binlog::table::{Parent, Unfollowed, outside_the_row};
 use crate::source::mysql::binlog::watch::{Column, MOST_BYTES, Seen, TOO_MANY_BYTES, Watch, too_many};
 use crate::source::mysql::binlog::{Binlog, Bookmark, Position, Reason};
 use crate::source::mysql::changed::{self, RowKey};
@@ -149,7 +149,14 @@ pub fn found_no_row(keys: u64, server: &str) -> FullCopy {
 
 /// Fails if the config can give a row other values, or drop it, while the row stays as it is.
 pub fn reads_only_its_row(table: &TablePlan) -> Result<(), FullCopy> {
-    let expressions = table.inspected.expressions.iter().filter(|column| column.sql.starts_with('('));
+    if let Some(link) = table.inspected.links().find(|link| !link.parent.has_snapshots()) {
+        let SourceTable { name, engine, .. } = &link.parent;
+        return Err(FullCopy(format!("its parent {name} is a {engine} table, which has no snapshots")));
+    }
+    // A child's parents are watched, but not what an expression in one of them reads.
+    let expressions =
+        table.inspected.expressions.iter().chain(table.inspected.links().map(|link| &link.tenant));
+    let expressions = expressions.filter(|column| column.inherited.is_none() && column.sql.starts_with('('));
     let mut configured =
         table.inspected.options.condition.iter().chain(expressions.map(|column| &column.sql));
     match configured.find_map(|sql| Some((sql, outside_the_row(sql)?))) {
@@ -172,9 +179,11 @@ impl Follower {
     pub fn new(binlog: &Binlog, table: &TablePlan) -> Result<Self> {
         let (identity, source) = (Identity::of(table).map_err(FullCopy)?, table.source());
         reads_only_its_row(table)?;
-        let parents = binlog.parents(source).map_err(|error| {
+        let cascading = table.inspected.tables_read().map(|table| binlog.parents(table));
+        let cascading = cascading.collect::<Result<Vec<_>>>().map_err(|error| {
             error.downcast::<Unfollowed>().map_or_else(|other| other, |why| FullCopy(why.to_string()).into())
         })?;
+        let parents = cascading.concat().into_iter().chain(table.inspected.links().map(Parent::of)).collect();
         let key: Option<Vec<Column>> =
             identity.sources().into_iter().map(|column| Column::of(column, &source.columns)).collect();
         let watch = Watch {

@@ -57,7 +57,7 @@ impl Prover<'_> {
         let (snapshot, table) = (witness.snapshot(self.plan.attempt > 0)?, self.plan.table.source());
         let staged = Prover { source: &snapshot.source, ..*self }.still();
         if staged.as_ref().err().is_none_or(|error| server_code(error) == Some(DEFINITION_CHANGED)) {
-            witness.confirm(&snapshot, table)?;
+            witness.confirm(&snapshot, &self.plan.table.inspected)?;
         }
         Ok(stamped(staged?, Method::Snapshot, snapshot.time, snapshot.start.of(table).bookmark))
     }

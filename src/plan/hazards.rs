@@ -68,6 +68,8 @@ pub enum Strangers {
     /// So many rows have no tenant in MySQL.
     Nulls(u64),
     Lossy,
+    /// So many rows of a child were stored before it had a tenant column.
+    Unassigned(u64),
 }
 
 pub fn is_volatile(default: &str) -> bool {
@@ -225,6 +227,14 @@ fn strangers(plan: &TablePlan, scope: &Scope, facts: &Facts) -> Result<(), Probl
     let (those, way_out) = match strangers {
         Strangers::Nulls(count) => {
             (format!("the {} whose {column} is NULL", rows(count)), "; or give those rows a tenant in MySQL")
+        }
+        Strangers::Unassigned(count) => {
+            let cause = format!(
+                "{} holds {} from before it had {column}, and a tenant's copy would add its share of them again",
+                plan.target.name,
+                rows(count)
+            );
+            return Err(Problem::new(cause, super::scope::FILL_TENANT_COLUMN));
         }
         Strangers::Lossy => (format!("any row whose {column} did not fit"), ""),
     };

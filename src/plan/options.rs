@@ -14,6 +14,15 @@ use crate::schema::mysql::table::same_name;
 pub struct TableOptions {
     pub target: Option<String>,
     pub tenant_column: Option<String>,
+    /// The table whose rows give this table's rows their tenant.
+    pub parent: Option<String>,
+    /// The columns that refer to the parent, and the parent's columns that they refer to.
+    #[serde(deserialize_with = "names")]
+    pub via: Vec<String>,
+    #[serde(deserialize_with = "names")]
+    pub parent_key: Vec<String>,
+    /// Whether it is copied whole in a run of some tenants too.
+    pub shared: bool,
     #[serde(rename = "where", deserialize_with = "expression")]
     pub condition: Option<String>,
     pub ignore: Vec<String>,
@@ -93,14 +102,23 @@ fn rows_or_any<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Err
     })
 }
 
+fn names<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    match Key::deserialize(from) {
+        Ok(Key::One(name)) => Ok(vec![name]),
+        Ok(Key::Many(names)) => Ok(names),
+        Err(_) => Err(serde::de::Error::custom("a column's name, or a list of names, is expected")),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "an expression, or a list of expressions")]
+enum Key {
+    One(String),
+    Many(Vec<String>),
+}
+
 /// A key as one expression or as a list of them.
 fn key<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "an expression, or a list of expressions")]
-    enum Key {
-        One(String),
-        Many(Vec<String>),
-    }
     let list = match Key::deserialize(from)? {
         Key::One(list) => list,
         Key::Many(parts) => parts.join(", "),

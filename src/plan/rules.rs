@@ -35,7 +35,7 @@ pub struct Rules {
 
 /// Whether a column, or an expression, reads the MySQL column of that name.
 pub fn reads(column: &SourceColumn, name: &str) -> bool {
-    names(&column.sql.to_lowercase(), name)
+    column.inherited.is_none() && names(&column.sql.to_lowercase(), name)
 }
 
 /// Whether it hands that column's values on for anyone to read.
@@ -154,6 +154,7 @@ mod tests {
                 comment: String::new(),
                 mask: None,
                 declared: Default::default(),
+                inherited: None,
             };
             assert_eq!(reveals(&column, "email"), readable, "{sql}");
         }

@@ -15,6 +15,8 @@ use crate::schema::mysql::types::Kind;
 use crate::schema::{clickhouse, wrapped};
 use crate::source::mysql::gateway;
 
+pub const FILL_TENANT_COLUMN: &str = "copy the whole table once, with --add-columns and without --tenant";
+
 /// The rows of one table that a run replaces: those of some tenants, or all.
 #[derive(Debug, Clone)]
 pub struct Scope {
@@ -132,7 +134,10 @@ impl Tenant {
                     "{} takes no {} from MySQL, so one tenant's rows cannot be told from another's",
                     plan.target.name, column.name
                 ),
-                "give the target that column, and do not ignore it",
+                match column.inherited.is_some() && !plan.inspected.options.ignores(&column.name) {
+                    true => FILL_TENANT_COLUMN,
+                    false => "give the target that column, and do not ignore it",
+                },
             )
         })?;
         if carrier.may_turn_others_into(value) {
@@ -241,6 +246,9 @@ pub fn filter(tenants: &[Tenant]) -> Condition {
 
 /// The rows whose column holds one of the values from [`bytes`], in a form that can use an index.
 pub fn holding(column: &SourceColumn, values: &[&[u8]]) -> Condition {
+    if let Some(link) = &column.inherited {
+        return link.children_of(&holding(&link.tenant, values));
+    }
     let among = |literal: fn(&[u8]) -> String| match values {
         [only] => format!("= {}", literal(only)),
         _ => format!("IN ({})", wrapped(values.iter().copied().map(literal), "      ")),

@@ -10,6 +10,7 @@ use crate::problem::{Problem, is_near, nearest_hint};
 use crate::schema::clickhouse::table::{
     DELETED_COLUMN, Filling, TableName, TargetColumn, TargetTable, VERSION_COLUMN,
 };
+use crate::schema::mysql::link::Link;
 use crate::schema::mysql::quote;
 use crate::schema::mysql::select::Condition;
 use crate::schema::mysql::table::{SourceColumn, SourceTable, System, same_name};
@@ -38,7 +39,7 @@ pub fn tenant_column<T>(
 #[derive(Debug, Clone)]
 pub struct Inspected {
     pub source: SourceTable,
-    /// The config's `from` expressions and masked columns, each under the name of the column that it fills.
+    /// The config's `from` expressions, masked columns and a child's tenant, each under the name of the column that it fills.
     pub expressions: Vec<SourceColumn>,
     pub options: TableOptions,
     pub target_name: TableName,
@@ -86,6 +87,16 @@ impl Inspected {
         tenant_column(&self.source.name, self.options.tenant_column.as_deref(), find)
     }
 
+    /// The way to a child's tenant, nearest parent first.
+    pub fn links(&self) -> impl Iterator<Item = &Link> {
+        self.expressions.iter().flat_map(SourceColumn::links)
+    }
+
+    /// The tables that a read of this one reads: itself, and then its parents.
+    pub fn tables_read(&self) -> impl Iterator<Item = &SourceTable> {
+        [&self.source].into_iter().chain(self.links().map(|link| &link.parent))
+    }
+
     /// The config's `where`.
     pub fn condition(&self) -> Condition {
         let configured = self.options.condition.as_deref();
@@ -101,7 +112,7 @@ impl Inspected {
             ),
             None => Problem::new(
                 format!("{} has neither org_id nor tenant_id", self.source.name),
-                "name the column that holds the tenant with --tenant-column",
+                "name the column that holds the tenant with --tenant-column; if it has none, pass --follow-keys, or set its `parent` or `shared` in the config",
             ),
         }
     }
@@ -133,6 +144,7 @@ impl Inspected {
     pub fn near_misses(&self) -> impl Iterator<Item = (&SourceColumn, &SourceColumn)> {
         let is_new = |expression: &&SourceColumn| {
             self.source.column(&expression.name).is_none()
+                && expression.inherited.is_none()
                 && self.existing.as_ref().is_none_or(|target| matching(target, &expression.name).is_none())
         };
         self.expressions.iter().filter(is_new).filter_map(|expression| {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Format, casts, columns, detail, failure, moment, print_json, print_text, shares_json};
 use crate::cancel::Interrupted;
-use crate::commands::copy::Copied;
+use crate::commands::copy::{Copied, Summary};
 use crate::console::{number, rows};
 use crate::plan::copy::Failed;
 
@@ -42,9 +42,11 @@ pub fn outcome(copied: &Copied) -> Vec<String> {
 }
 
 /// The JSON document, or after several shares a table of them.
-pub fn all(format: Format, results: &[Result<Copied, Failed>]) {
+pub fn all(format: Format, Summary { results, left_out }: &Summary) {
     if format == Format::Json {
-        return print_json(&shares_json(results, |copied| &copied.plan, fields));
+        let mut document = shares_json(results, |copied| &copied.plan, fields);
+        document["left_out"] = json!(left_out);
+        return print_json(&document);
     }
     let (mut lines, mut copied, mut total) = (Vec::new(), 0, 0);
     for result in results {
@@ -69,10 +71,16 @@ pub fn all(format: Format, results: &[Result<Copied, Failed>]) {
             }
         }
     }
-    if let all @ 2.. = lines.len() {
+    let all = lines.len();
+    if all > 1 || !left_out.is_empty() {
+        let left_out = match left_out.len() {
+            0 => String::new(),
+            1 => "; 1 table left out".into(),
+            tables => format!("; {tables} tables left out"),
+        };
         let table =
             columns(&["table", "tenant", "route", "rows", "replaced", "time", "result"], lines, &[3, 4, 5]);
-        print_text(format, &format!("\n{table}\n{copied} of {all} copied, {}", rows(total)));
+        print_text(format, &format!("\n{table}\n{copied} of {all} copied, {}{left_out}", rows(total)));
     }
 }
 

@@ -1,5 +1,6 @@
 //! The commented config that `init` writes.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use indicatif::HumanBytes;
@@ -14,6 +15,8 @@ use crate::plan::create::Probed;
 use crate::plan::drift::{self, DriftKind};
 use crate::plan::options::Allowed;
 use crate::plan::table::{Inspected, TablePlan};
+use crate::schema::mysql::link::Link;
+use crate::schema::mysql::table::SourceColumn;
 use crate::source::mysql::server::MysqlServer;
 
 /// Keys worth knowing of, each with an example and what it is for.
@@ -64,6 +67,8 @@ pub struct Draft<'a> {
     pub mysql: Table,
     pub clickhouse: Table,
     pub tables: Vec<Inspected>,
+    /// By table: why its way to a tenant is in doubt.
+    pub guesses: BTreeMap<String, String>,
 }
 
 /// Names come from the servers, and must not end the comment.
@@ -73,6 +78,18 @@ fn comment(text: &str) -> String {
 
 fn tenant_column(table: &Inspected) -> Option<&str> {
     table.tenant_column().ok()?.map(|column| column.name.as_str())
+}
+
+fn parent_keys(link: &Link) -> String {
+    let names = |columns: &[SourceColumn]| match columns {
+        [only] => Value::from(only.name.as_str()),
+        _ => columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>().into(),
+    };
+    let keys = format!("parent = {}\nvia = {}", Value::from(link.parent.name.as_str()), names(&link.via));
+    match link.parent.key_columns().into_iter().eq(&link.key) {
+        true => keys,
+        false => format!("{keys}\nparent_key = {}", names(&link.key)),
+    }
 }
 
 impl Draft<'_> {
@@ -105,8 +122,18 @@ impl Draft<'_> {
         lines
             .extend(table.namesakes.iter().map(|(name, _)| comment(&format!("ClickHouse also has {name}."))));
         lines.push(format!("[tables.{}]", Key::new(&source.name)));
+        lines.extend(
+            self.guesses.get(&source.name).map(|why| comment(&format!("Guess: {why}. Check its `parent`."))),
+        );
         lines.push(match (tenant_column(table), table.tenant_column()) {
-            (Some(name), _) => format!("tenant_column = {}", Value::from(name)),
+            _ if table.options.shared => format!(
+                "{}\nshared = true",
+                comment("Guess: tenants' rows refer to it, so a copy of any tenant takes all of its rows.")
+            ),
+            (Some(name), _) => table
+                .links()
+                .next()
+                .map_or_else(|| format!("tenant_column = {}", Value::from(name)), parent_keys),
             (None, Err(both)) => comment(&format!(r#"tenant_column = "org_id"   # choose: {both}"#)),
             (None, Ok(_)) => {
                 comment("No tenant column was found: it is copied whole, and `--all --tenant X` skips it.")

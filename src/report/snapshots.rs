@@ -63,6 +63,7 @@ fn source() -> SourceTable {
         comment: String::new(),
         mask: None,
         declared: Default::default(),
+        inherited: None,
     };
     SourceTable {
         database: "shop".into(),

@@ -1,6 +1,7 @@
 //! Tests that drive the real binary against real servers. One module per topic.
 
 mod bad_input;
+mod children;
 mod cluster;
 mod config;
 mod connection;

@@ -12,8 +12,8 @@ use crate::plan::hazards;
 use crate::plan::job::CopyJob;
 use crate::plan::options::Allowed;
 use crate::plan::table::Inspected;
-use crate::schema::mysql::quote;
-use crate::schema::mysql::table::SourceTable;
+use crate::schema::mysql::table::{SourceColumn, SourceTable};
+use crate::schema::mysql::{link, quote};
 use crate::source::mysql::binlog::table::Unfollowed;
 use crate::source::mysql::{Mysql, binlog};
 use crate::target::Target;
@@ -38,23 +38,36 @@ pub fn examine(mysql: &Mysql, target: &Target, setup: &Setup) -> Vec<Check> {
 fn indexes(tables: &[Inspected]) -> Vec<Check> {
     const NAME: &str = "tenant index";
     let (mut checks, mut indexed) = (Vec::new(), 0);
-    for table in tables.iter().filter(|table| !table.source.is_view) {
+    for table in tables.iter().filter(|table| !table.source.is_view && !table.options.shared) {
         let source = &table.source;
         match table.tenant_column() {
             Ok(None) if table.options.tenant_column.is_some() && tables.len() == 1 => {
                 checks.push(Check::failed(NAME, &table.no_tenant_column().into()).about(&source.name));
             }
             Ok(None) => {}
-            Ok(Some(column)) if column.is_expression() => {}
-            Ok(Some(column)) if source.index_on(&column.name).is_some() => indexed += 1,
+            Ok(Some(column)) if column.is_expression() && column.inherited.is_none() => {}
             Ok(Some(column)) => {
+                // A child is reached by each `via` on the way, from the tenant column of its last parent.
+                let root = table.links().last().map_or(column, |link| &link.tenant);
+                let looked_up = table.links().map(|link| &link.via[..]).chain([std::slice::from_ref(root)]);
+                let lacks_index = |(table, columns): &(&SourceTable, &[SourceColumn])| {
+                    columns
+                        .iter()
+                        .all(|column| !column.is_expression() && table.index_on(&column.name).is_none())
+                };
+                let Some((lacking, columns)) = table.tables_read().zip(looked_up).find(lacks_index) else {
+                    indexed += 1;
+                    continue;
+                };
                 let detail = format!(
                     "no index starts with {}.{}, so a tenant's copy reads the whole table",
-                    source.name, column.name
+                    lacking.name, columns[0].name
                 );
-                let fix = format!("ALTER TABLE {} ADD INDEX ({});", source.sql(), quote::name(&column.name));
-                let check = Check::new(NAME, Level::Warning, detail).fix(fix).about(&source.name);
-                checks.push(Check { column: Some(column.name.clone()), ..check });
+                let fix = format!("ALTER TABLE {} ADD INDEX ({});", lacking.sql(), link::list(columns));
+                if checks.iter().all(|check: &Check| check.detail != detail) {
+                    let check = Check::new(NAME, Level::Warning, detail).fix(fix).about(&lacking.name);
+                    checks.push(Check { column: Some(columns[0].name.clone()), ..check });
+                }
             }
             Err(both) => checks.push(Check::of(NAME, Level::Warning, &both.into()).about(&source.name)),
         }

@@ -42,6 +42,9 @@ pub fn of_shares(
     };
     let mut all: Vec<Facts> = scope.tenants.iter().map(|tenant| recorded(Some(&tenant.value))).collect();
     all.extend(scope.tenants.is_empty().then(|| recorded(None)));
+    if let count @ 1.. = unassigned_rows(&target.clickhouse, survey, plan, scope)? {
+        all.iter_mut().for_each(|facts| facts.strangers = Some(Strangers::Unassigned(count)));
+    }
     // Where this run adds the tenant column, no row belongs to a tenant yet.
     let has_rows = |table: &&TargetTable| {
         (table.total_rows != Some(0) || table.engine.is_replicated())
@@ -66,6 +69,23 @@ pub fn of_shares(
         note_strangers(source, &target.clickhouse, plan, whole, held.collect())?;
     }
     Ok(all)
+}
+
+/// The rows of a child that were stored without their tenant, and that no tenant's copy would replace.
+fn unassigned_rows(clickhouse: &Connection, survey: &Survey, plan: &TablePlan, scope: &Scope) -> Result<u64> {
+    let tenant = scope.tenant().filter(|tenant| tenant.column.inherited.is_some() && !plan.creates);
+    let Some((tenant, existing)) = tenant.zip(plan.inspected.existing.as_ref()) else { return Ok(0) };
+    let Some(column) = existing.column(&tenant.target_column) else {
+        return clickhouse.count(&existing.live("1"));
+    };
+    let whole = survey.history.last(&existing.name, None, Outcome::Ok);
+    if whole.is_none_or(|whole| whole.saved().is_some_and(|saved| saved.rules.fills(&column.name))) {
+        return Ok(0);
+    }
+    let name = quote::name(&column.name);
+    clickhouse.count(
+        &existing.live(&format!("ifNull({name} = defaultValueOfArgumentType({name}), isNull({name}))")),
+    )
 }
 
 /// Notes the tenants under which the copy of the `whole` table can have put rows that are not theirs.

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::parents;
 use crate::console;
 use crate::plan::job::Selection;
 use crate::plan::masks;
@@ -18,28 +19,38 @@ use crate::target::catalog::Catalog;
 
 /// Both sides of every selected table, for commands that only read.
 pub fn tables(source: &dyn Source, target: &Target, selection: &Selection) -> Result<Vec<Inspected>> {
-    let selection = &source.resolve(selection)?;
+    resolved_tables(source, target, &parents::resolve(source, selection)?)
+}
+
+/// The same, for a selection that has been through [`parents::resolve`].
+pub fn resolved_tables(
+    source: &dyn Source,
+    target: &Target,
+    selection: &Selection,
+) -> Result<Vec<Inspected>> {
     let sources = source.tables(selection)?;
     let name = |table: &SourceTable| target.table_for(&table.name, &selection.options(&table.name));
     let catalog = target.catalog(&sources.iter().map(name).collect::<Vec<_>>())?;
-    pair(source, target, selection, sources, &catalog)
+    pair(source, target, selection, sources, &catalog).map(|(tables, _)| tables)
 }
 
-/// Sets each source beside its target. Under `--all --tenant`, tables without tenants are named and left out.
+/// Sets each source beside its target. Under `--all --tenant`, tables without tenants are left out,
+/// and their names come second.
 pub fn pair(
     from: &dyn Source,
     target: &Target,
     selection: &Selection,
     sources: Vec<SourceTable>,
     catalog: &Catalog,
-) -> Result<Vec<Inspected>> {
-    let mut tables = Vec::new();
-    for mut source in sources {
+) -> Result<(Vec<Inspected>, Vec<String>)> {
+    let (mut tables, mut left_out) = (Vec::new(), Vec::new());
+    for mut source in sources.into_iter().filter(|source| selection.is_taken_here(&source.name)) {
         let options = selection.options(&source.name);
         let target_name = target.table_for(&source.name, &options);
         if let Some(own) = selection
             .database_tenant
             .as_ref()
+            .filter(|_| !options.shared)
             .and(options.tenant_column.as_ref())
             .and_then(|name| source.column(name))
         {
@@ -56,6 +67,7 @@ pub fn pair(
         }
         let mut expressions = expressions(from, &source, &options)?;
         masks::apply(&mut source, &options, &mut expressions)?;
+        expressions.extend(selection.inherited(&source.name));
         tables.push(Inspected {
             expressions,
             replicas: None,
@@ -72,23 +84,35 @@ pub fn pair(
         });
     }
     apply_null_as(selection, &mut tables)?;
+    // A table that was named and has no tenant column may be the tenants' own, which goes by its key.
+    let lacks_tenant = |table: &Inspected| {
+        !selection.tenants_of(&table.source.name).is_empty() && matches!(table.tenant_column(), Ok(None))
+    };
+    if let Some(mysql) = from.mysql().filter(|_| selection.tables.is_some() && !selection.may_have_parents())
+        && tables.iter().any(lacks_tenant)
+    {
+        let found = parents::find(mysql, selection.clone())?;
+        for table in &mut tables {
+            table.options.tenant_column = found.options(&table.source.name).tenant_column;
+        }
+    }
     if selection.tables.is_none() && !selection.tenants.is_empty() {
         let configured =
             |table: &Inspected| selection.tenant_column.is_none() && table.options.tenant_column.is_some();
-        let (kept, skipped): (Vec<_>, Vec<_>) = tables
-            .into_iter()
-            .partition(|table| configured(table) || !matches!(table.tenant_column(), Ok(None)));
+        let (kept, skipped): (Vec<_>, Vec<_>) = tables.into_iter().partition(|table| {
+            table.options.shared || configured(table) || !matches!(table.tenant_column(), Ok(None))
+        });
         match &skipped[..] {
             [] => {}
             [first, ..] if kept.is_empty() => return Err(first.no_tenant_column().into()),
             _ => {
-                let names: Vec<&str> = skipped.iter().map(|table| table.source.name.as_str()).collect();
-                console::note(&format!("skipped, for want of a tenant column: {}", names.join(", ")));
+                left_out.extend(skipped.iter().map(|table| table.source.name.clone()));
+                console::note(&format!("skipped, for want of a tenant column: {}", left_out.join(", ")));
             }
         }
         tables = kept;
     }
-    Ok(tables)
+    Ok((tables, left_out))
 }
 
 /// Most of its columns are the source's, and it has half of those. Unread columns rule nothing out.
@@ -135,7 +159,7 @@ fn apply_null_as(selection: &Selection, tables: &mut [Inspected]) -> Result<()> 
 }
 
 /// The config's `from` settings as columns. A bare column name keeps that column's exact type.
-fn expressions(
+pub fn expressions(
     origin: &dyn Source,
     source: &SourceTable,
     options: &TableOptions,
@@ -156,6 +180,7 @@ fn expressions(
             comment: String::new(),
             mask: None,
             declared: Default::default(),
+            inherited: None,
         })
     };
     options

@@ -35,7 +35,10 @@ pub fn for_copying(source: &dyn Source, witness: Option<&Witness>, plan: CopyPla
         });
     };
     // Through ClickHouse alone, nothing could vouch for several ranges.
-    let split = if plan.place.is_direct || plan.job.no_snapshot { plan.job.split() } else { Split::Never };
+    // Nor could a snapshot, where a parent has none.
+    let can_vouch =
+        plan.place.is_direct && plan.table.inspected.links().all(|link| link.parent.has_snapshots());
+    let split = if can_vouch || plan.job.no_snapshot { plan.job.split() } else { Split::Never };
     let plan = CopyPlan { reading: reading(source, &plan, split)?, ..plan };
     Ok(match side_by_side(witness, &plan)? {
         Some(method) => CopyPlan { method, ..plan },
@@ -46,11 +49,14 @@ pub fn for_copying(source: &dyn Source, witness: Option<&Witness>, plan: CopyPla
 /// The method by which ranges can be read side by side, if there is one.
 fn side_by_side(witness: &Witness, plan: &CopyPlan) -> Result<Option<Method>> {
     let (job, table) = (&plan.job, plan.table.source());
-    let times_tell = witness.trusts_times(table) && reads_only_its_row(&plan.table).is_ok();
+    // A child's rows change with its parents', which its own times and logged rows do not show.
+    let is_child = plan.table.inspected.links().next().is_some();
+    let times_tell = !is_child && witness.trusts_times(table) && reads_only_its_row(&plan.table).is_ok();
     if job.no_snapshot {
         return Ok(Some(Method::NoSnapshot));
     }
-    if !table.has_snapshots() && !times_tell && job.consistent {
+    let unheld = plan.table.inspected.tables_read().find(|table| !table.has_snapshots());
+    if let Some(table) = unheld.filter(|_| !times_tell && job.consistent) {
         return Err(problem(
             format!(
                 "{} cannot be read at the moment of other tables: its engine, {}, has no snapshots",
@@ -65,7 +71,7 @@ fn side_by_side(witness: &Witness, plan: &CopyPlan) -> Result<Option<Method>> {
         }
         return Ok(times_tell.then_some(Method::Unchanged));
     }
-    if job.consistent {
+    if job.consistent || is_child {
         return Ok(None);
     }
     let since = witness.start(false)?.of(table);

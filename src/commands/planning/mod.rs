@@ -4,6 +4,7 @@ pub mod expiry;
 pub mod facts;
 pub mod inspect;
 pub mod method;
+pub mod parents;
 pub mod probe;
 pub mod servers;
 
@@ -47,6 +48,8 @@ pub struct Plans {
     pub plans: Vec<CopyPlan>,
     /// Each with its target.
     pub refused: Vec<(TableName, Failed)>,
+    /// The tables that belong to no tenant, and are not shared.
+    pub left_out: Vec<String>,
     pub replication: Replication,
     pub history: History,
 }
@@ -104,7 +107,7 @@ fn plan_tables(
     purpose: Purpose,
     prepare: impl FnOnce(&[Claimed]) -> Result<Surveyed>,
 ) -> Result<Plans> {
-    let job = &Arc::new(CopyJob { selection: source.resolve(&job.selection)?, ..job.clone() });
+    let job = &Arc::new(CopyJob { selection: parents::resolve(source, &job.selection)?, ..job.clone() });
     let selection = &job.selection;
     let (sources, surveyed, router, replication) = thread::scope(|scope| -> Result<_> {
         let router = scope.spawn(|| source.router(job));
@@ -130,7 +133,7 @@ fn plan_tables(
             "the ClickHouse user lacks SHOW ROW POLICIES, so row policies on the target were not checked",
         );
     }
-    let tables = inspect::pair(source, target, selection, sources, &surveyed.survey.catalog)?;
+    let (tables, left_out) = inspect::pair(source, target, selection, sources, &surveyed.survey.catalog)?;
     if masks::require_key(&tables)?.is_some_and(MaskKey::is_short) {
         console::note("the mask key is short, and whoever guesses it can test values against the hashes");
     }
@@ -154,7 +157,7 @@ fn plan_tables(
     }
     cancel::check()?;
     plans.sort_by_key(|plan| std::cmp::Reverse(plan.reading.estimated_bytes));
-    Ok(Plans { plans, refused, replication, history: surveyed.survey.history })
+    Ok(Plans { plans, refused, left_out, replication, history: surveyed.survey.history })
 }
 
 fn claims(target: &Target, selection: &Selection, tables: &[String]) -> Result<Vec<Claimed>> {
@@ -172,7 +175,7 @@ fn claims(target: &Target, selection: &Selection, tables: &[String]) -> Result<V
         }
         let column = options.tenant_column.map(|name| name.to_lowercase());
         let tenant_column = column.filter(|name| !TENANT_COLUMNS.contains(&name.as_str()));
-        Ok(Claimed { target, tenants: selection.tenants.iter().cloned().collect(), tenant_column })
+        Ok(Claimed { target, tenants: selection.tenants_of(table).iter().cloned().collect(), tenant_column })
     };
     tables.iter().map(claim).collect()
 }
@@ -213,7 +216,13 @@ struct Planner<'a> {
 
 impl Planner<'_> {
     fn plan(&self, table: &Inspected) -> (Option<CopyPlan>, Vec<Failed>) {
-        let open = self.job.selection.scopes().into_iter().map(|tenant| tenant.map(Into::into)).collect();
+        let open = self
+            .job
+            .selection
+            .scopes(&table.source.name)
+            .into_iter()
+            .map(|tenant| tenant.map(Into::into))
+            .collect();
         let (name, mut shares) = (&table.source.name, Sifting { open, refused: Vec::new() });
         let plan = cancel::check().and_then(|()| self.plan_shares(table, &mut shares));
         let (mut failed, tenants) =

@@ -27,7 +27,8 @@ const PROBED_WHOLE: u64 = 50_000;
 pub fn can_wait(job: &CopyJob, table: &Inspected) -> bool {
     let mut probed = table.to_create(&job.allowed);
     probed.retain(|column| needs_probe(column, &table.options));
-    let reads_all = job.selection.tenants.is_empty() || table.source.estimated_rows > PROBED_WHOLE;
+    let reads_all =
+        job.selection.tenants_of(&table.source.name).is_empty() || table.source.estimated_rows > PROBED_WHOLE;
     let is_configured = |column: &&SourceColumn| table.options.column(&column.name).is_some();
     // The ranges that `--resume` brings may be of other types.
     !probed.is_empty() && reads_all && !probed.iter().any(is_configured) && !job.resume
@@ -59,7 +60,11 @@ pub fn probe(source: &dyn Source, servers: Servers, job: &CopyJob, table: &Inspe
     let _busy = crate::console::busy(format!("reading {} to choose its types", table.source.name));
     // The usual types tell which rows are meant. What is wrong with this plan is wrong with the real one.
     let usual = TablePlan::new(table.clone(), &job.allowed, &probed, servers)?;
-    let asked = job.selection.tenants.iter().filter(|_| table.source.estimated_rows > PROBED_WHOLE);
+    let asked = job
+        .selection
+        .tenants_of(&table.source.name)
+        .iter()
+        .filter(|_| table.source.estimated_rows > PROBED_WHOLE);
     let tenants: Vec<Tenant> = asked.clone().filter_map(|tenant| Tenant::new(&usual, tenant).ok()).collect();
     if tenants.is_empty() && asked.count() > 0 {
         return Ok(probed);

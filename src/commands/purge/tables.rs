@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::Line;
 use crate::mask::KEY_PREFIX;
 use crate::plan::job::Selection;
+use crate::plan::options::TableOptions;
 use crate::plan::rules::Rules;
 use crate::plan::scope;
 use crate::plan::table::tenant_column;
@@ -89,6 +90,7 @@ pub fn examine(
                 continue;
             }
             _ if table.total_rows == Some(0) && !table.is_clustered() => continue,
+            Ok(None) if sections(selection, table).any(|options| options.shared) => continue,
             Ok(None) => "it has no tenant column; name one as tenant_column in the config, or set shared = true if it holds nothing of any tenant".into(),
             Err(why) => why,
         };
@@ -115,6 +117,14 @@ pub fn examine(
     Ok((holdings, lines))
 }
 
+/// The config's sections that fill this table.
+fn sections<'s>(selection: &'s Selection, table: &TargetTable) -> impl Iterator<Item = &'s TableOptions> {
+    let filling = selection.configured.iter();
+    filling
+        .filter(|(name, options)| *options.target.as_ref().unwrap_or(name) == table.name.table)
+        .map(|(_, options)| options)
+}
+
 /// Whether a copy hashed the column or left it empty. Only one of the whole table can.
 fn is_masked(survey: &Survey, table: &TargetTable, column: &TargetColumn) -> bool {
     let whole = survey.history.fillers(&table.name, None).into_iter().filter(|entry| entry.tenant.is_none());
@@ -137,11 +147,7 @@ fn column_of<'t>(
     let of_tenants = survey.history.of_table(&table.name).filter(|entry| entry.tenant.is_some());
     let recorded =
         of_tenants.filter_map(|entry| Some(syntax::unquote(syntax::split_once(&entry.scope, " ")?.0)));
-    let configured = selection
-        .configured
-        .iter()
-        .filter(|(name, options)| *options.target.as_ref().unwrap_or(name) == table.name.table);
-    let configured = configured.filter_map(|(_, options)| options.tenant_column.clone());
+    let configured = sections(selection, table).filter_map(|options| options.tenant_column.clone());
     match recorded.chain(configured).chain(selection.tenant_column.clone()).find_map(|name| find(&name)) {
         Some(column) => Ok(Some(column)),
         None => tenant_column(&table.name.table, None, find)

@@ -81,7 +81,9 @@ pub fn read(run: &Target, question: &Question) -> Result<Status> {
         Ok(entries.iter().map(|entry| now.run(entry)).collect())
     });
     let has_copy = |tenant: &String| scopes.iter().any(|scope| scope.tenant.as_ref() == Some(tenant));
-    let covered = !scopes.is_empty() && selection.tenants.iter().all(has_copy);
+    let is_shared = |table: &String| selection.options(table).shared;
+    let covered =
+        !scopes.is_empty() && (selection.tenants.iter().all(has_copy) || tables.values().all(is_shared));
     Ok(Status {
         ok: question.max_age.is_none() || (covered && !scopes.iter().any(|scope| scope.stale)),
         database: database.clone(),

@@ -84,14 +84,19 @@ impl<'a> Recorded<'a> {
             self.entries.iter().map(|entry| entry.tenant.as_deref()).collect();
         copied.sort_by_key(|tenant| tenant.map(|tenant| (tenant.parse::<i128>().ok(), tenant)));
         copied.dedup();
-        if selection.tenants.is_empty() && !copied.is_empty() {
+        if selection.tenants_of(self.name).is_empty() && !copied.is_empty() {
             return copied;
         }
         let column = |name: &str| self.existing?.columns.iter().find(|column| same_name(&column.name, name));
-        let named = selection.options(self.name).tenant_column;
-        let has_tenants = !matches!(tenant_column(self.name, named.as_deref(), column), Ok(None));
+        let options = selection.options(self.name);
+        let has_tenants = options.parent.is_some()
+            || !matches!(tenant_column(self.name, options.tenant_column.as_deref(), column), Ok(None));
         let shows_any = selection.tables.is_some() || (has_tenants && copied.contains(&None));
-        selection.scopes().into_iter().filter(|tenant| shows_any || copied.contains(tenant)).collect()
+        selection
+            .scopes(self.name)
+            .into_iter()
+            .filter(|tenant| shows_any || copied.contains(tenant))
+            .collect()
     }
 
     pub fn status(&self, tenant: Option<&str>, max_age: Option<Duration>, now: &Now) -> ScopeStatus {

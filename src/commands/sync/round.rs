@@ -295,7 +295,7 @@ impl Hooks for Patching<'_> {
 
     fn accept(&self, staged: &Staged) -> Result<()> {
         if let Some((witness, snapshot)) = self.round.run.executor.witness.zip(self.round.snapshot) {
-            witness.confirm(snapshot, self.plan.table.source())?;
+            witness.confirm(snapshot, &self.plan.table.inspected)?;
         }
         (self.accept)(staged)
     }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use self::since_copy::SinceCopy;
 use super::connect::servers;
-use super::planning::{expiry, inspect};
+use super::planning::{expiry, inspect, parents};
 use crate::execute::checksum::{self, ChecksumQuery, Difference};
 use crate::parallel;
 use crate::plan::columns::ColumnPlan;
@@ -95,14 +95,15 @@ pub fn run(
     checksum: bool,
     jobs: usize,
 ) -> Result<Vec<Verified>> {
-    let tables = inspect::tables(source, target, selection)?;
+    let selection = &parents::resolve(source, selection)?;
+    let tables = inspect::resolved_tables(source, target, selection)?;
     // The key is part of the plan that a saved position is held against.
     if checksum {
         masks::require_key(&tables)?;
     }
     let scopes: Vec<_> = tables
         .iter()
-        .flat_map(|table| selection.scopes().into_iter().map(move |tenant| (table, tenant)))
+        .flat_map(|table| selection.scopes(&table.source.name).into_iter().map(move |tenant| (table, tenant)))
         .collect();
     let readers = (jobs / scopes.len().max(1)).max(2).min(jobs);
     let witness = Witness::of(source, selection, false);

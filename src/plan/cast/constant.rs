@@ -36,6 +36,7 @@ pub fn constant(text: &str, target: &TargetType, servers: Servers) -> Option<Rul
         comment: String::new(),
         mask: None,
         declared: Default::default(),
+        inherited: None,
     };
     let pair = Pair { source: &source, target, lossy: None, servers };
     let literal = quote::text(text);

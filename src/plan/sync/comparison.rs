@@ -34,7 +34,7 @@ pub struct Comparison {
     /// The key, numbered as in that table.
     pub identity: Identity,
     pub version: Option<Version>,
-    /// The columns that tell of a change: the version, and those that a foreign key can change.
+    /// The columns that tell of a change: the version, and those that a foreign key or a parent can change.
     telling: Vec<ColumnPlan>,
     /// The tenant column, where the scope has several tenants, between which a row can move.
     tenant: Option<(ColumnPlan, Tenant)>,
@@ -62,7 +62,9 @@ impl Comparison {
             let is_virtual = |own: &&SourceColumn| own.declared.is_virtual && !cascaded.is_empty();
             let mut changing =
                 cascaded.iter().chain(table.source().columns.iter().filter(is_virtual).map(|own| &own.name));
-            column.target.is_stored() && changing.any(|name| rules::reads(&column.source, name))
+            column.target.is_stored()
+                && (column.source.inherited.is_some()
+                    || changing.any(|name| rules::reads(&column.source, name)))
         };
         let mut telling: Vec<&ColumnPlan> =
             version.into_iter().chain(table.columns.iter().filter(follows_a_key)).collect();

@@ -1,5 +1,8 @@
 //! What the catalog says of a source table.
 
+use std::sync::Arc;
+
+use super::link::Link;
 use super::quote;
 use super::types::SourceType;
 use crate::mask::Mask;
@@ -15,6 +18,8 @@ pub struct SourceColumn {
     /// What ClickHouse gets in place of its values. Only a plan's columns have one.
     pub mask: Option<Mask>,
     pub declared: Declaration,
+    /// Set for the tenant column of a child, which `sql` reads from its parent.
+    pub inherited: Option<Arc<Link>>,
 }
 
 /// What only a table's own column has, and an expression lacks.
@@ -39,6 +44,11 @@ impl SourceColumn {
     /// What is to be cast, for messages.
     pub fn cast_from(&self) -> &str {
         if self.is_hashed() { "a hash of 64 characters" } else { &self.kind.text }
+    }
+
+    /// The way to the table that really holds this column, nearest parent first.
+    pub fn links(&self) -> impl Iterator<Item = &Link> {
+        std::iter::successors(self.inherited.as_deref(), |link| link.tenant.inherited.as_deref())
     }
 }
 
@@ -73,7 +83,7 @@ pub struct Dialect {
     pub has_axis_order: bool,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SourceTable {
     pub database: String,
     pub name: String,

@@ -37,6 +37,7 @@ pub fn column(name: &str, described: &TargetType, comment: String) -> (SourceCol
         comment,
         mask: None,
         declared: Default::default(),
+        inherited: None,
     };
     (column, format!("{value} AS {}", quote::name(name)))
 }

@@ -160,6 +160,7 @@ fn column(row: &Row, computed: bool) -> SourceColumn {
             default: row.get(7).map(|default| default.trim_matches('\'').into()),
             is_virtual: row.text(8).contains("VIRTUAL"),
         },
+        inherited: None,
     }
 }
 

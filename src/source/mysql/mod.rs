@@ -7,6 +7,7 @@ mod cluster;
 pub mod connect;
 pub mod direct;
 pub mod endpoint;
+pub mod foreign_keys;
 pub mod gateway;
 mod held;
 pub mod identity;

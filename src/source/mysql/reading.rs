@@ -7,6 +7,7 @@ use super::ranges::{Splitter, weigh};
 use super::reader::Reader;
 use crate::plan::loading::Reading;
 use crate::plan::scope::{self, Scope};
+use crate::schema::mysql::link::Link;
 use crate::schema::mysql::select::Condition;
 use crate::schema::mysql::table::{Index, SourceTable};
 
@@ -59,6 +60,9 @@ impl Split {
 
 pub fn choose(reader: &Reader, table: &SourceTable, scope: &Scope, split: Split) -> Result<Reading> {
     let (tenant, filter) = (scope.tenant(), scope::filter(&scope.tenants));
+    if let Some(link) = tenant.and_then(|tenant| tenant.column.inherited.as_ref()) {
+        return through_parents(reader, table, scope, link.root());
+    }
     let indexed = tenant.and_then(|tenant| {
         let column = table.columns.iter().find(|column| column.sql == tenant.column.sql)?;
         Some((table.index_on(&column.name)?, &filter))
@@ -96,6 +100,22 @@ pub fn choose(reader: &Reader, table: &SourceTable, scope: &Scope, split: Split)
     let known = tenant.is_none() || tenant_rows.is_some();
     let rows = tenant_rows.unwrap_or(rows);
     Ok(Reading { hint, ranges, estimated_rows: known.then_some(rows), estimated_bytes: bytes_of(rows) })
+}
+
+/// MySQL joins from the tenants' parents down to their children. Key ranges would each repeat that join.
+/// The tenants are taken to have the same share of the child as of the `root`.
+fn through_parents(reader: &Reader, table: &SourceTable, scope: &Scope, root: &Link) -> Result<Reading> {
+    let values: Vec<&[u8]> = scope.tenants.iter().map(|tenant| &tenant.bytes[..]).collect();
+    let filter = scope::holding(&root.tenant, &values);
+    let index = root.parent.index_on(&root.tenant.name).filter(|_| !root.tenant.is_expression());
+    let (all, own) = estimate(reader, &root.parent, index.map(|index| (index, &filter)))?;
+    let share_of = |whole: u64| (whole as f64 * own.unwrap_or(all) as f64 / all.max(1) as f64) as u64;
+    Ok(Reading {
+        hint: String::new(),
+        ranges: vec![Condition::everything()],
+        estimated_rows: own.map(|_| share_of(table.estimated_rows)),
+        estimated_bytes: share_of(table.estimated_bytes),
+    })
 }
 
 /// The table's rows and, if an index tells, the tenant's.

@@ -28,6 +28,8 @@ pub fn find(
     else {
         return Ok(found.into_iter().map(Ok).collect());
     };
+    let root = column.inherited.as_ref().map(|link| link.root());
+    let (table, column) = root.map_or((table, column), |root| (&root.parent, &root.tenant));
     let rows = match reader.tables_only() {
         Some(_) => reader.with_mounted(table, &|mount| Ok(over_mounted(mount, column, tenants))),
         None => reader.select(&in_mysql(table, column, tenants)),

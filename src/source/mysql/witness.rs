@@ -14,6 +14,7 @@ use super::stamp::{self, Stamp};
 use super::{Mysql, replica};
 use crate::batch::Batch;
 use crate::plan::job::Selection;
+use crate::plan::table::Inspected;
 use crate::problem::{Problem, moved};
 use crate::schema::mysql::table::SourceTable;
 use crate::source::Source;
@@ -86,8 +87,11 @@ impl Witness {
     /// `None` for a source that cannot change.
     pub fn of(source: &dyn Source, selection: &Selection, is_consistent: bool) -> Option<Self> {
         let mysql = source.mysql()?.clone();
-        // The catalog may spell them in another way.
-        let tables = selection.tables.clone().filter(|_| !mysql.reader.server.ignores_case);
+        // The catalog may spell them in another way, and their parents are not known yet.
+        let tables = selection
+            .tables
+            .clone()
+            .filter(|_| !mysql.reader.server.ignores_case && !selection.may_have_parents());
         let (binlog, start, shared, stamps) = Default::default();
         Some(Self { mysql, tables, is_consistent, binlog, start, shared, stamps })
     }
@@ -203,10 +207,12 @@ impl Witness {
 
     /// Call it after reading. A snapshot would show a table that has taken this one's name since, as
     /// that was while a migration was still filling it.
-    pub fn confirm(&self, snapshot: &Snapshot, table: &SourceTable) -> Result<()> {
-        match self.stamp(table)?.created == snapshot.start.of(table).stamp.created {
-            true => Ok(()),
-            false => Err(moved(format!("{} was rebuilt or replaced in MySQL as it was read", table.name))),
+    pub fn confirm(&self, snapshot: &Snapshot, read: &Inspected) -> Result<()> {
+        for table in read.tables_read() {
+            if self.stamp(table)?.created != snapshot.start.of(table).stamp.created {
+                return Err(moved(format!("{} was rebuilt or replaced in MySQL as it was read", table.name)));
+            }
         }
+        Ok(())
     }
 }

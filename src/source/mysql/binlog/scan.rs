@@ -279,12 +279,10 @@ impl Pass {
             let cascades = |parent: &Parent| {
                 let mut found = false;
                 let visit = |before: &Image, after: &Image| found |= parent.cascades(before, after);
-                layout.as_ref().and_then(|layout| layout.rows(event, visit)).is_none() || found
+                (parent.on_insert || event.columns_before_image().is_some())
+                    && (layout.as_ref().and_then(|layout| layout.rows(event, visit)).is_none() || found)
             };
-            if event.columns_before_image().is_some()
-                && !(seen.cascades && seen.xa.is_touching)
-                && parents.any(cascades)
-            {
+            if !(seen.cascades && seen.xa.is_touching) && parents.any(cascades) {
                 (seen.cascades, seen.xa.is_touching) = (true, true);
             }
             if (&watch.database, &watch.table) == (database, table) {

@@ -8,8 +8,9 @@ use super::Binlog;
 use super::image::{Field, Image};
 use super::statement::names;
 use crate::problem::server_code;
+use crate::schema::mysql::link::Link;
 use crate::schema::mysql::quote;
-use crate::schema::mysql::table::{SourceTable, same_name};
+use crate::schema::mysql::table::{SourceColumn, SourceTable, same_name};
 
 /// Engines whose rows live elsewhere, or vanish at a restart.
 const UNLOGGED_ENGINES: [&str; 6] = ["MEMORY", "FEDERATED", "MRG_MYISAM", "CONNECT", "SPIDER", "NDBCLUSTER"];
@@ -60,11 +61,12 @@ impl fmt::Display for Unfollowed {
     }
 }
 
-/// A table from which a foreign key carries changes to ours.
+/// A table from which a foreign key carries changes to ours, or from which ours has its tenant.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Parent {
     pub database: String,
     pub table: String,
+    pub on_insert: bool,
     pub on_delete: bool,
     pub on_update: bool,
     /// The places of the columns that the key refers to, if they are known.
@@ -72,11 +74,29 @@ pub struct Parent {
 }
 
 impl Parent {
-    /// Whether this update or delete of one of its rows can reach our table.
+    /// The parent of a child. Its new row can give a tenant to children that had none.
+    pub fn of(link: &Link) -> Self {
+        let onward =
+            link.tenant.inherited.as_ref().map_or(std::slice::from_ref(&link.tenant), |next| &next.via);
+        let place = |column: &SourceColumn| {
+            (!column.is_expression() && !column.declared.is_virtual).then_some(column.declared.position)
+        };
+        Self {
+            database: link.parent.database.clone(),
+            table: link.parent.name.clone(),
+            on_insert: true,
+            on_delete: true,
+            on_update: true,
+            referenced: link.key.iter().chain(onward).map(place).collect(),
+        }
+    }
+
+    /// Whether this change of one of its rows can reach our table.
     pub fn cascades(&self, before: &Image, after: &Image) -> bool {
         let changed =
             |&at: &usize| after.get(at).is_none_or(|new| *new != Field::Absent && *new != before[at]);
         match after.is_empty() {
+            _ if before.is_empty() => self.on_insert,
             true => self.on_delete,
             false => {
                 self.on_update && self.referenced.as_ref().is_none_or(|places| places.iter().any(changed))
@@ -147,7 +167,7 @@ impl Binlog {
                     true => self.places(&database, &table, &quoted_names(&columns, ')').0)?,
                     false => None,
                 };
-                let parent = Parent { database, table, on_delete, on_update, referenced };
+                let parent = Parent { database, table, on_insert: false, on_delete, on_update, referenced };
                 if !parents.contains(&parent) {
                     open.push((parent.database.clone(), parent.table.clone()));
                     parents.push(parent);
