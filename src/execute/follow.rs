@@ -13,6 +13,7 @@ use crate::plan::scope::Scope;
 use crate::plan::sync::FullCopy;
 use crate::plan::sync::keys::Identity;
 use crate::plan::table::TablePlan;
+use crate::schema::mysql::link::Link;
 use crate::schema::mysql::select::Condition;
 use crate::schema::mysql::table::{SourceColumn, SourceTable};
 use crate::source::Source;
@@ -53,7 +54,7 @@ impl Followed {
     }
 
     fn absorb(&mut self, later: Seen, until: Bookmark) {
-        self.is_later |= !later.keys.is_empty() || later.cascades;
+        self.is_later |= !later.keys.is_empty() || later.cascades || !later.new_parents.is_empty();
         self.seen.absorb(later, until.awaited);
         if self.seen.keys.len() > self.watch.most_keys {
             self.seen.drop_keys(too_many(self.watch.most_keys));
@@ -123,6 +124,33 @@ impl Keys<'_> {
         self.exported(self.shares.iter().flat_map(|share| share.seen.keys.keys()))
     }
 
+    /// Whether a new parent may have a child in the scope that is older than it, and so is not among the keys.
+    pub fn may_miss_adopted(&self, snapshot: &dyn Source, scope: &Scope) -> Result<bool> {
+        let (links, dialect) = (Vec::from_iter(self.table.inspected.links()), snapshot.place().dialect);
+        let count = |rows: &Condition| snapshot.count(self.table.source(), &scope.source.and(rows));
+        for (at, link) in links.iter().enumerate() {
+            let new = self.shares.iter().flat_map(|share| &share.seen.new_parents);
+            let new: HashSet<&RowKey> = new.filter(|(place, _)| *place == at).map(|(_, key)| key).collect();
+            if new.is_empty() {
+                continue;
+            }
+            let (columns, mut new) = (Vec::from_iter(&link.key), Vec::from_iter(new.into_iter().cloned()));
+            changed::convert(&self.mysql.reader, &columns, &mut new)?;
+            let logged = changed::batches(&self.identity.sources(), &self.all()?, dialect);
+            let Some((new, logged)) = changed::batches(&columns, &new, dialect).zip(logged) else {
+                return Ok(true);
+            };
+            for parents in new {
+                let children = links[..=at].iter().rev().fold(parents, |rows, link| link.children_of(&rows));
+                let known = logged.iter().map(|keys| count(&children.and(keys))).sum::<Result<u64>>()?;
+                if count(&children)? > known {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
     /// Fails unless each key under which the binlog left a row finds one in the `snapshot`. `in_scope` have been found.
     pub fn check_source_rows(&self, snapshot: &dyn Source, in_scope: u64) -> Result<()> {
         let fates = self.shares.iter().flat_map(|share| &share.seen.keys);
@@ -186,6 +214,10 @@ impl Follower {
         let parents = cascading.concat().into_iter().chain(table.inspected.links().map(Parent::of)).collect();
         let key: Option<Vec<Column>> =
             identity.sources().into_iter().map(|column| Column::of(column, &source.columns)).collect();
+        let parent_key = |Link { parent, key, .. }: &Link| {
+            let read = |column| Column::of(column, &parent.columns).filter(|_| changed::is_listable(column));
+            (parent.name.clone(), key.iter().map(read).collect())
+        };
         let watch = Watch {
             from: Position::default(),
             open_xa: Vec::new(),
@@ -197,6 +229,7 @@ impl Follower {
             filtered: table.inspected.options.condition.is_some() || table.expires_rows(),
             tenant: None,
             parents,
+            links: table.inspected.links().map(parent_key).collect(),
             most_keys: 0,
         };
         Ok(Self { identity, watch })

@@ -151,6 +151,17 @@ impl RoundPlan {
         Ok(())
     }
 
+    /// A new parent that has adopted an orphan has changed it without the binlog, as a cascade does.
+    pub fn find_adoptions(&mut self, snapshot: &dyn Source) -> Result<()> {
+        let [Some(plan), _] = self.incremental(|_| true) else { return Ok(()) };
+        let Some(keys) = self.keys(snapshot, &plan) else { return Ok(()) };
+        if keys.may_miss_adopted(snapshot, &plan.scope)? {
+            self.followed().for_each(|share| share.seen.cascades = true);
+            self.judge(None);
+        }
+        Ok(())
+    }
+
     /// Takes in what the binlog has shown so far. With the `start` up to which that was, also the table's times.
     fn judge(&mut self, start: Option<&Start>) {
         self.time = start.map_or(self.time, |start| start.time);

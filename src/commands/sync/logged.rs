@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use anyhow::Result;
 
 use super::compare::unix_millis;
-use super::decide::{ChangeSource, Doubt, RoundPlan};
+use super::decide::{ChangeSource, Decision, Doubt, RoundPlan};
 use super::round::{Applied, Round, Tally};
 use crate::commands::planning::method;
 use crate::execute::checksum::{self, ChecksumQuery};
@@ -34,7 +34,12 @@ impl RoundPlan {
 
     /// Whether there is nothing to do for these shares but to count them.
     pub fn is_idle(&self, plan: &CopyPlan) -> bool {
-        let is_idle = |share: &Share| self.logged_keys(share) == 0 && self.of(share).doubt.is_none();
+        let is_idle = |share: &Share| {
+            let Decision { followed, doubt, .. } = self.of(share);
+            self.logged_keys(share) == 0
+                && doubt.is_none()
+                && followed.iter().all(|share| share.seen.new_parents.is_empty())
+        };
         !plan.job.checksum && !plan.job.consistent && plan.shares.iter().all(is_idle)
     }
 

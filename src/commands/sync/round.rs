@@ -167,6 +167,7 @@ impl Standing<'_> {
         let snapshot = witness.map(|witness| witness.snapshot(attempt > 0)).transpose()?;
         if let Some(snapshot) = &snapshot {
             plan.follow_past(&snapshot.start, attempt > 0)?;
+            plan.find_adoptions(&snapshot.source)?;
         }
         plan.plan.attempt = attempt;
         let source = snapshot.as_ref().map_or(source, |snapshot| &snapshot.source);

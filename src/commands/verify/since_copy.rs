@@ -61,7 +61,11 @@ pub fn examine(
         None => {}
     }
     let (mysql, identity, clickhouse) = (&witness.mysql, &follower.identity, &target.clickhouse);
-    let keys = Keys { mysql, table: plan, identity, shares: vec![&followed] }.all()?;
+    let keys = Keys { mysql, table: plan, identity, shares: vec![&followed] };
+    if keys.may_miss_adopted(&snapshot.source, scope)? {
+        return cannot("a new parent has given a tenant to rows that had none");
+    }
+    let keys = keys.all()?;
     let rest = checksum::without_keys(clickhouse, plan, constants, scope, (identity, &keys))?;
     let (query, rows) = (
         ChecksumQuery::new(&snapshot.source, clickhouse, plan, &rest.source, constants),

@@ -170,7 +170,8 @@ impl<'a> Finder<'a> {
             return Ok(known.clone());
         }
         if let Some(start) = self.open.iter().position(|name| *name == table.name) {
-            return self.cycle(&self.open[start..].to_vec()).map(|()| None);
+            let tables = self.open[start..].to_vec();
+            return self.cycle(&tables).map(|()| None);
         }
         let (schema, options) = (self.schema, self.schema.selection.options(&table.name));
         self.open.push(&table.name);

@@ -279,11 +279,16 @@ impl Pass {
             let cascades = |parent: &Parent| {
                 let mut found = false;
                 let visit = |before: &Image, after: &Image| found |= parent.cascades(before, after);
-                (parent.on_insert || event.columns_before_image().is_some())
-                    && (layout.as_ref().and_then(|layout| layout.rows(event, visit)).is_none() || found)
+                layout.as_ref().and_then(|layout| layout.rows(event, visit)).is_none() || found
             };
-            if !(seen.cascades && seen.xa.is_touching) && parents.any(cascades) {
+            if event.columns_before_image().is_some()
+                && !(seen.cascades && seen.xa.is_touching)
+                && parents.any(cascades)
+            {
                 (seen.cascades, seen.xa.is_touching) = (true, true);
+            }
+            if event.columns_before_image().is_none() && watch.database == *database {
+                watch.note_parents(seen, table, (layout.as_ref(), event), &mut bytes);
             }
             if (&watch.database, &watch.table) == (database, table) {
                 (seen.has_rows, bytes) = (true, bytes - seen.bytes);

@@ -66,7 +66,6 @@ impl fmt::Display for Unfollowed {
 pub struct Parent {
     pub database: String,
     pub table: String,
-    pub on_insert: bool,
     pub on_delete: bool,
     pub on_update: bool,
     /// The places of the columns that the key refers to, if they are known.
@@ -74,7 +73,7 @@ pub struct Parent {
 }
 
 impl Parent {
-    /// The parent of a child. Its new row can give a tenant to children that had none.
+    /// The parent of a child, whose rows change their tenant with it.
     pub fn of(link: &Link) -> Self {
         let onward =
             link.tenant.inherited.as_ref().map_or(std::slice::from_ref(&link.tenant), |next| &next.via);
@@ -84,19 +83,17 @@ impl Parent {
         Self {
             database: link.parent.database.clone(),
             table: link.parent.name.clone(),
-            on_insert: true,
             on_delete: true,
             on_update: true,
             referenced: link.key.iter().chain(onward).map(place).collect(),
         }
     }
 
-    /// Whether this change of one of its rows can reach our table.
+    /// Whether this update or delete of one of its rows can reach our table.
     pub fn cascades(&self, before: &Image, after: &Image) -> bool {
         let changed =
             |&at: &usize| after.get(at).is_none_or(|new| *new != Field::Absent && *new != before[at]);
         match after.is_empty() {
-            _ if before.is_empty() => self.on_insert,
             true => self.on_delete,
             false => {
                 self.on_update && self.referenced.as_ref().is_none_or(|places| places.iter().any(changed))
@@ -167,7 +164,7 @@ impl Binlog {
                     true => self.places(&database, &table, &quoted_names(&columns, ')').0)?,
                     false => None,
                 };
-                let parent = Parent { database, table, on_insert: false, on_delete, on_update, referenced };
+                let parent = Parent { database, table, on_delete, on_update, referenced };
                 if !parents.contains(&parent) {
                     open.push((parent.database.clone(), parent.table.clone()));
                     parents.push(parent);

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use mysql::binlog::events::RowsEventData;
+
 use super::image::{Field, Image, Layout};
 use super::statement::{Effect, Statement, Xa};
 use super::table::Parent;
@@ -68,6 +70,8 @@ pub struct Watch {
     /// Whether an update of any column can bring a row into the scope, or take it out.
     pub filtered: bool,
     pub parents: Vec<Parent>,
+    /// For each link on a child's way to its tenant: the parent's name, and its key if that can be read.
+    pub links: Vec<(String, Option<Vec<Column>>)>,
     /// With more keys a reload is cheaper.
     pub most_keys: usize,
 }
@@ -92,6 +96,9 @@ pub struct Seen {
     pub has_rebuild: bool,
     /// Whether a change of a parent may have cascaded into it.
     pub cascades: bool,
+    /// The keys inserted into a child's parents, each with the place of its link. Such a row gives
+    /// a tenant to any orphan that refers to it.
+    pub new_parents: Vec<(usize, RowKey)>,
     /// Whether some of the logged changes may have been undone.
     pub has_rollback: bool,
     pub xa: XaTransactions,
@@ -144,7 +151,7 @@ impl Seen {
     }
 
     fn add(&mut self, key: RowKey, Fate { exists, stayed }: Fate) {
-        let bytes = OVERHEAD + key.iter().map(|part| OVERHEAD + part.len()).sum::<usize>();
+        let bytes = bytes_of(&key);
         let fate = self.keys.entry(key).or_insert_with(|| {
             self.bytes += bytes;
             Fate { exists, stayed }
@@ -163,6 +170,7 @@ impl Seen {
         self.has_rows |= later.has_rows;
         self.has_rebuild |= later.has_rebuild;
         self.cascades |= later.cascades;
+        self.new_parents.extend(later.new_parents);
         self.has_rollback |= later.has_rollback;
         let committed_unseen = self.xa.committed_unseen || later.xa.committed_unseen;
         self.xa = XaTransactions { committed_unseen, ..later.xa };
@@ -216,6 +224,34 @@ impl Watch {
         seen.cascades |= self.parents.iter().any(is_changed);
     }
 
+    /// Takes note of rows inserted into a table, if it is a child's parent. `bytes` is what the keys of
+    /// all scopes take. Where there is no room for these, they count as a cascade.
+    pub fn note_parents(
+        &self,
+        seen: &mut Seen,
+        table: &str,
+        rows: (Option<&Layout>, &RowsEventData),
+        bytes: &mut usize,
+    ) {
+        let Some(at) = self.links.iter().position(|(parent, _)| parent == table) else { return };
+        let read = self.links[at].1.as_ref().zip(rows.0).and_then(|(columns, layout)| {
+            layout.rows(rows.1, |_, row| {
+                let has_room = *bytes < MOST_BYTES / 2 && seen.new_parents.len() < self.most_keys;
+                let key: Option<RowKey> =
+                    columns.iter().map(|column| column.read(layout, [row, row])).collect();
+                match key.filter(|_| has_room && !seen.cascades) {
+                    Some(key) => {
+                        (seen.bytes, *bytes) = (seen.bytes + bytes_of(&key), *bytes + bytes_of(&key));
+                        seen.new_parents.push((at, key));
+                    }
+                    None => seen.cascades = true,
+                }
+            })
+        });
+        seen.cascades |= read.is_none();
+        seen.xa.is_touching = true;
+    }
+
     /// Takes note of one changed row.
     pub fn note(&self, seen: &mut Seen, layout: &Layout, before: &Image, after: &Image) {
         let sides = [[before, before], [after, before]];
@@ -253,6 +289,10 @@ impl Watch {
             seen.drop_keys(too_many(self.most_keys));
         }
     }
+}
+
+fn bytes_of(key: &RowKey) -> usize {
+    OVERHEAD + key.iter().map(|part| OVERHEAD + part.len()).sum::<usize>()
 }
 
 pub fn too_many(keys: usize) -> Reason {
