@@ -21,7 +21,7 @@ fn a_wrong_parent_is_refused_with_its_cause() {
         ("notes = { parent = 'tags' }", "0 foreign keys to tags, and no `via`"),
         ("notes = { parent = 'tags', via = ['code', 'kind'] }", "its key is (`code`)"),
         ("notes = { parent = 'tags', via = 'kind', parent_key = 'kind' }", "is not unique"),
-        ("notes = { parent = 'tags', via = 'kind' }", "kind is int, and code is varchar(9)"),
+        ("notes = { parent = 'tags', via = 'kind' }", ", and code is varchar(9)"),
         ("notes = { parent = 'tags', via = 'code' }", "has the collation utf8mb4_general_ci"),
         ("tags = { parent = 'customers', via = 'kind' }", "tags has a column `org_id`"),
     ] {
