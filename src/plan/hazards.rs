@@ -247,12 +247,13 @@ fn strangers(plan: &TablePlan, scope: &Scope, facts: &Facts) -> Result<(), Probl
     ))
 }
 
-/// A server or table of another name may hold the same data, which only the rows can tell.
+/// A server or table of another name may hold the same data, which only the rows can tell. So may a shared
+/// table in another tenant's database.
 fn other_database(plan: &TablePlan, facts: &Facts, allowed: &Allowed) -> Result<(), Problem> {
     let database = &plan.source().database;
     let other = facts.origins.iter().find(|origin| origin.database != *database);
     refuse_if(
-        other.is_some() && facts.old_rows > 0 && !allowed.other_source,
+        other.is_some() && facts.old_rows > 0 && !allowed.other_source && !plan.inspected.options.shared,
         format!(
             "these rows of {} were copied from the source `{}`, not `{database}`",
             plan.target.name,

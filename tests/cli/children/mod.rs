@@ -3,6 +3,7 @@
 mod follow_keys;
 mod refusals;
 mod sync;
+mod together;
 
 use std::time::Duration;
 
