@@ -13,6 +13,7 @@ mod report;
 mod rounds;
 mod scenarios;
 mod shapes;
+mod tenants;
 mod tunnel;
 
 use std::path::PathBuf;

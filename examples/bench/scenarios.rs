@@ -20,7 +20,13 @@ pub fn names() -> Vec<&'static str> {
         ["refresh_small", "refresh_many", "refresh_large", "refresh_wear", "replicated", "scaling"];
     let of_sync = ["rounds", "rounds_wear", "rounds_versioned", "freshness", "sync_memory"];
     let others = LARGE.iter().chain([&TINY]).map(|shape| shape.name);
-    on_contacts.into_iter().chain(refreshes).chain(others).chain(of_sync).chain(["iceberg", "diff"]).collect()
+    on_contacts
+        .into_iter()
+        .chain(refreshes)
+        .chain(others)
+        .chain(of_sync)
+        .chain(["tenants", "databases", "iceberg", "diff"])
+        .collect()
 }
 
 pub fn run(bench: &Bench, name: &str) -> Result<Table> {
@@ -37,6 +43,8 @@ pub fn run(bench: &Bench, name: &str) -> Result<Table> {
         "refresh_large" => crate::refresh::large_tenant(bench),
         "refresh_wear" => crate::refresh::wear(bench),
         "replicated" => crate::replicated::small_tenant(bench),
+        "tenants" => crate::tenants::tables(bench),
+        "databases" => crate::tenants::databases(bench),
         "scaling" => crate::refresh::scaling(bench),
         "rounds_wear" => crate::rounds::wear(bench),
         "rounds" => crate::rounds::reports(bench, false),
