@@ -24,7 +24,14 @@ WITH RECURSIVE digits (d) AS (SELECT 0 UNION ALL SELECT d + 1 FROM digits WHERE 
 SELECT n, IF(n % 4 = 0, 7, 42), CONCAT('user', n, '@example.com'), 1 + n % 3, NULLIF(n % 3, 2),
        IF(n % 5 = 0, NULL, CRC32(n) % 100000 / 100), JSON_OBJECT('visits', n % 97)
 FROM (SELECT a.d * 400 + b.d + 1 AS n FROM digits a, digits b) numbers;
-ANALYZE TABLE contacts";
+CREATE TABLE notes (
+  id         BIGINT UNSIGNED NOT NULL PRIMARY KEY,
+  contact_id BIGINT UNSIGNED NOT NULL,
+  body       TEXT NOT NULL,
+  FOREIGN KEY (contact_id) REFERENCES contacts (id) ON DELETE CASCADE
+);
+INSERT INTO notes SELECT id, id, CONCAT('Called ', email) FROM contacts WHERE id % 50 = 0;
+ANALYZE TABLE contacts, notes";
 
 const TARGET: &str = "
 CREATE TABLE contacts (
@@ -88,7 +95,7 @@ impl Demo {
 
         println!("\n# The first copy.");
         self.clickferry(&format!("copy {SCOPE}"), 0)?;
-        self.show_tenants();
+        self.show_tenants("contacts");
 
         println!("\n# MySQL moves on.");
         for change in CHANGES {
@@ -100,7 +107,11 @@ impl Demo {
         println!("\n# The same command refreshes. No row is doubled, and tenant 420 is untouched.");
         self.clickferry(&format!("copy {SCOPE}"), 0)?;
         self.clickferry(&format!("verify {SCOPE} --checksum"), 0)?;
-        self.show_tenants();
+        self.show_tenants("contacts");
+
+        println!("\n# Notes have no tenant column. Each takes that of its contact.");
+        self.clickferry("copy --tenant 42 --table notes --follow-keys", 0)?;
+        self.show_tenants("notes");
         Ok(())
     }
 
@@ -122,9 +133,9 @@ impl Demo {
         Ok(())
     }
 
-    fn show_tenants(&self) {
-        let query = "SELECT org_id, count() FROM contacts GROUP BY org_id ORDER BY org_id";
-        println!("clickhouse> {query};\n{}", self.pair.clickhouse(query));
+    fn show_tenants(&self, table: &str) {
+        let query = format!("SELECT org_id, count() FROM {table} GROUP BY org_id ORDER BY org_id");
+        println!("clickhouse> {query};\n{}", self.pair.clickhouse(&query));
     }
 
     fn hand_over(&self) -> Result<()> {

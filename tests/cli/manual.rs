@@ -101,7 +101,10 @@ fn the_readme_and_the_runbooks_work_as_written() {
         println!("{}", page.display());
         let pair = Pair::new(&Sandbox::shared().mysql, &clickhouse);
         pair.mysql(&TABLES.replace("{numbers}", &numbers(200)));
-        let mut cli = Cli::new(&pair).env("MYSQL_PASSWORD", READER_PASSWORD).env("CLICKHOUSE_PASSWORD", "");
+        let mut cli = Cli::new(&pair)
+            .env("MYSQL_PASSWORD", READER_PASSWORD)
+            .env("CLICKHOUSE_PASSWORD", "")
+            .env("CLICKFERRY_MASK_KEY", "k".repeat(32));
         let mut commands = 0;
         for step in steps(&page) {
             match step {
