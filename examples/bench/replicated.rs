@@ -1,5 +1,7 @@
 //! A small tenant's refresh in a Replicated table of all contacts, until both replicas have it.
 
+use std::process::Command;
+
 use anyhow::{Result, ensure};
 use clickferry_sandbox::{ClickHouse, Cluster, READER, READER_PASSWORD};
 
@@ -56,6 +58,8 @@ pub fn small_tenant(bench: &Bench) -> Result<Table> {
     let most_fetched = std::cell::Cell::new(0.0_f64);
     let checked = |run: &dyn Fn() -> Result<Sample>| {
         ours.query(&format!("OPTIMIZE TABLE {table} FINAL SETTINGS alter_sync = 2"));
+        // That merge has rewritten the table on both replicas, which is no contender's work.
+        Command::new("sync").status()?;
         let sample = run()?;
         ensure!([ours, other].iter().all(|node| node.query(&sums) == expected), "a replica has other rows");
         Ok(sample)

@@ -366,7 +366,7 @@ impl<'a> Publisher<'a> {
     }
 
     fn drop_shadow(&mut self) -> Result<()> {
-        cancel::shielded(|| replicated::drop_shadow(&self.target.clickhouse, &self.attempt))?;
+        replicated::drop_shadow(&self.target.clickhouse, &self.attempt)?;
         self.has_shadow = false;
         Ok(())
     }
@@ -465,7 +465,20 @@ impl<'a> Publisher<'a> {
                 self.left = Left::NewRows;
                 replicated::await_replicas(clickhouse, attempt)
             }
-            Action::DropShadow => self.drop_shadow(),
+            Action::CountAndDropShadow => {
+                self.changes_sent += 1;
+                let clear_up = || {
+                    replicated::await_replicas(clickhouse, attempt)
+                        .and_then(|()| replicated::drop_shadow(clickhouse, attempt))
+                };
+                let (dropped, counted) = parallel::both(
+                    || cancel::shielded(clear_up),
+                    || recount::check(clickhouse, attempt, &|| self.count()),
+                );
+                counted?;
+                (self.left, self.has_shadow) = (Left::NewRows, dropped.is_err());
+                dropped
+            }
             Action::AwaitDelete => {
                 let awaited = mutations::await_delete(clickhouse, prefix, &target.name);
                 self.left = if awaited.as_ref().is_err_and(|error| !is_lost(error)) {

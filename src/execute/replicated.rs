@@ -9,7 +9,7 @@ use crate::target::connection::Connection;
 use crate::target::mutations;
 use crate::target::replicas::{LOG_END, Replication, await_current, await_others};
 use crate::target::state::naming;
-use crate::{console, retry};
+use crate::{cancel, console, parallel, retry};
 
 const NO_SUCH_PART: u32 = 232;
 /// Nodes that were current a moment ago need far less.
@@ -67,10 +67,10 @@ pub fn at_log_end(sql: &str, attempt: &Attempt) -> String {
 
 pub fn drop_shadow(clickhouse: &Connection, attempt: &Attempt) -> Result<()> {
     let statements = swap_partitions::drop_shadow(attempt);
-    retry::when_lost(|| mutations::send(&attempt.publication.prefix, || clickhouse.request(&statements[0])))?;
+    let here = || mutations::send(&attempt.publication.prefix, || clickhouse.request(&statements[0]));
     // A node that is slow drops its own when it comes to it.
-    statements.get(1).map(|sql| on_cluster(clickhouse, sql).ok());
-    Ok(())
+    let elsewhere = || statements.get(1).map(|sql| on_cluster(clickhouse, sql).ok());
+    cancel::shielded(|| parallel::both(|| cancel::shielded(elsewhere), || retry::when_lost(here)).1)
 }
 
 /// The problem, if someone wrote in the instant between the statement's last check and its replacement.

@@ -279,8 +279,9 @@ pub enum Action {
     CheckBlocks(Vec<String>, u64),
     /// Gives the other replicas a moment to show the new rows, and names those that do not.
     AwaitReplicas,
-    /// Drops the shadow of [`Way::SwapPartitions`].
-    DropShadow,
+    /// Counts as [`Action::Count`] does. Meanwhile waits for the other replicas, and then drops the shadow of
+    /// [`Way::SwapPartitions`].
+    CountAndDropShadow,
     /// Waits for the old table's last writer, carries over what came late, and drops it.
     Retire,
 }
@@ -402,7 +403,7 @@ impl Attempt {
             Action::Edit(_, sql) | Action::Probe(sql) | Action::Change(sql) | Action::Tidy(sql) => vec![sql],
             Action::Share(statements) => statements,
             Action::DeleteEverywhere => vec![delete_insert::delete(self)],
-            Action::DropShadow => swap_partitions::drop_shadow(self),
+            Action::CountAndDropShadow => swap_partitions::drop_shadow(self),
             Action::Retire => {
                 self.handover().map(|handover| handover.retirement(&self.server)).unwrap_or_default()
             }

@@ -152,9 +152,7 @@ pub fn tasks(attempt: &Attempt) -> Vec<Task> {
             Action::Change(change),
         ),
         task("", Action::CheckBlocks(rebuilt, count)),
-        task("", Action::Count),
-        task("", Action::AwaitReplicas),
-        task("", Action::DropShadow),
+        task("", Action::CountAndDropShadow),
     ]);
     tasks.extend(in_place::tidy(attempt));
     tasks
