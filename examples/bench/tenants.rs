@@ -69,6 +69,7 @@ pub fn databases(bench: &Bench) -> Result<Table> {
     let ours = || copy(bench, pair, &["--databases", &home("{tenant}")]);
     ours()?;
     pair.clickhouse("CREATE TABLE by_hand AS t");
+    pair.clickhouse("INSERT INTO by_hand SELECT * FROM t");
     let by_hand = || {
         for (tenant, home) in &homes {
             pair.clickhouse(&format!(
@@ -82,7 +83,6 @@ pub fn databases(bench: &Bench) -> Result<Table> {
         }
         Ok(())
     };
-    by_hand()?;
     let field = vec![
         Contender::new(BY_HAND, || expect_rows(pair, "by_hand", TENANTS * rows, measure(bench, by_hand)?)),
         Contender::new(COPY, || expect_rows(pair, "t", TENANTS * rows, ours()?)),
