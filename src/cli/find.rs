@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::args::{FindFlags, Global};
 use super::config::Config;
 use super::{Exit, settings};
-use crate::commands::connect::{Settings, SourceAddress};
+use crate::commands::connect::Settings;
 use crate::commands::find;
 use crate::{cancel, console, report};
 
@@ -22,7 +22,7 @@ pub fn run(global: &Global, config: &Config, flags: &FindFlags) -> Result<Exit> 
     let (mut found, mut exit) =
         (if settings.spread.shards.is_empty() { look(&settings)? } else { Vec::new() }, Exit::Fine);
     for shard in &settings.spread.shards {
-        match look(&Settings { source: SourceAddress::Mysql(shard.clone()), ..settings.clone() }) {
+        match look(&settings.at(shard)) {
             Ok(tables) => find::add_shard(&mut found, tables, &shard.address()),
             Err(error) => {
                 report::failure(global.format, &shard.address(), &error);

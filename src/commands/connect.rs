@@ -53,6 +53,11 @@ impl Settings {
         Ok((Mysql::new(endpoint, direct, &target.clickhouse)?, target))
     }
 
+    /// The same target, with another database or server as its source.
+    pub fn at(&self, endpoint: &MysqlEndpoint) -> Self {
+        Self { source: SourceAddress::Mysql(endpoint.clone()), ..self.clone() }
+    }
+
     pub fn target(&self) -> Result<Target> {
         Target::open(&self.clickhouse, &self.layout)
     }

@@ -112,10 +112,6 @@ fn name_of(endpoint: &MysqlEndpoint) -> String {
     }
 }
 
-fn at(settings: &Settings, endpoint: &MysqlEndpoint) -> Settings {
-    Settings { source: SourceAddress::Mysql(endpoint.clone()), ..settings.clone() }
-}
-
 fn visit_several<T>(
     settings: &Settings,
     servers: &[MysqlEndpoint],
@@ -139,7 +135,7 @@ fn visit_several<T>(
         let database_tenant = settings.spread.databases.as_ref().map(|_| tenants[0].clone());
         let selection = Selection { tenants, database_tenant, home: Some(number), ..selection.clone() };
         let (name, tenants) = (name_of(&endpoint), selection.tenants.clone());
-        let visited = at(settings, &endpoint).open().and_then(|(source, target)| {
+        let visited = settings.at(&endpoint).open().and_then(|(source, target)| {
             let vanished = if reports_vanished {
                 tenants::vanished(&*source, &target, &selection, &all)?
             } else {
@@ -168,7 +164,7 @@ fn find(
 ) -> Result<(Vec<Home>, Vec<Failed>, Vec<String>)> {
     let (named, databases) = (&selection.tenants, settings.spread.databases.as_ref());
     let tenants_of = |server: &MysqlEndpoint| -> Result<Vec<String>> {
-        let (mysql, target) = at(settings, server).open_mysql()?;
+        let (mysql, target) = settings.at(server).open_mysql()?;
         let Some(names) = databases else { return tenants::in_source(&mysql, &target, selection) };
         let all =
             catalog::databases(&mysql.reader)?.into_iter().filter_map(|database| names.tenant_of(&database));

@@ -1,7 +1,5 @@
 //! Finding the tenants that MySQL has, and those that only ClickHouse still has.
 
-use std::collections::BTreeSet;
-
 use anyhow::Result;
 
 use super::connect::servers;
@@ -86,11 +84,16 @@ pub fn purged(target: &Target, all: &[String]) -> Result<Vec<String>> {
     }
 }
 
-/// Numbers go by their value.
-pub fn sorted(tenants: Vec<String>) -> Vec<String> {
-    let ordered =
-        BTreeSet::from_iter(tenants.into_iter().map(|tenant| (tenant.parse::<i128>().ok(), tenant)));
-    ordered.into_iter().map(|(_, tenant)| tenant).collect()
+/// A tenant's place in a list. Numbers go by their value.
+pub fn rank(tenant: &str) -> (Option<i128>, &str) {
+    (tenant.parse().ok(), tenant)
+}
+
+/// In order, and each once.
+pub fn sorted(mut tenants: Vec<String>) -> Vec<String> {
+    tenants.sort_by(|a, b| rank(a).cmp(&rank(b)));
+    tenants.dedup();
+    tenants
 }
 
 fn some_of(tenants: &[String]) -> String {

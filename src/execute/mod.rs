@@ -1,5 +1,6 @@
 //! Running programs: loading, checking, publishing, and clearing up whatever happens.
 
+pub mod books;
 pub mod catch_up;
 pub mod checks;
 pub mod checksum;

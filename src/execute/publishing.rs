@@ -7,6 +7,7 @@ use std::fmt;
 
 use anyhow::Result;
 
+use super::books::Books;
 use super::checks::schema_changed;
 use super::failure::{Changes, Left};
 use super::{recount, recover, replicated, retire, sharded};
@@ -15,8 +16,8 @@ use crate::problem::{ProblemKind, is_lost, kind_of, problem, server_code};
 use crate::publish::delete_insert::Reach;
 use crate::publish::handover::{Handover, OLD};
 use crate::publish::{Action, Attempt, FIRE_OR_DETACH, JOINED, Publication, WRITTEN, Way, swap_partitions};
-use crate::schema::clickhouse::table::{TableName, TargetTable};
-use crate::target::connection::{ACCESS_DENIED, Connection};
+use crate::schema::clickhouse::table::TableName;
+use crate::target::connection::ACCESS_DENIED;
 use crate::target::deletes::Deleter;
 use crate::target::keeper_turn::KeeperTurn;
 use crate::target::state::{self, TargetState};
@@ -53,45 +54,6 @@ impl fmt::Display for Fallback {
 }
 
 impl std::error::Error for Fallback {}
-
-/// The ledger's side of a publish. It knows the target by its own name, also where shards publish into theirs.
-#[derive(Clone, Copy)]
-pub struct Books<'a> {
-    run: &'a Target,
-    table: &'a TargetTable,
-    pub announce: &'a (dyn Fn(Way) -> Result<()> + Sync),
-}
-
-impl<'a> Books<'a> {
-    pub fn new(
-        run: &'a Target,
-        table: &'a TargetTable,
-        announce: &'a (dyn Fn(Way) -> Result<()> + Sync),
-    ) -> Self {
-        Self { run, table, announce }
-    }
-
-    /// The target's state on one server. It only reads, so a dry run sees what a real run would.
-    pub fn observe(&self, server: &Connection, publication: &Publication) -> Result<TargetState> {
-        let mut state = TargetState::observe(server, publication)?;
-        if let Some(seen) = state.replication.as_mut().filter(|_| publication.way == Way::SwapPartitions) {
-            seen.holds_only_ours = self.account_for_all_rows()?;
-        }
-        Ok(state)
-    }
-
-    fn account_for_all_rows(&self) -> Result<bool> {
-        let (clickhouse, name) = (&self.run.clickhouse, &self.table.name);
-        let (history, listed) = parallel::both(
-            || self.run.ledger.latest(std::slice::from_ref(name)),
-            || clickhouse.listed([name]),
-        );
-        let (ours, [listed]) = (history?.own_rows(name), listed?);
-        Ok(listed.definition.is_empty()
-            || listed.stored_rows.is_some_and(|rows| rows <= ours)
-            || clickhouse.count(&self.table.live("1"))? <= ours)
-    }
-}
 
 /// Publishes on our own server, or on each shard.
 pub fn publish(

@@ -5,9 +5,10 @@
 
 use anyhow::{Result, ensure};
 
+use super::books::Books;
 use super::checks::same_values;
 use super::failure::{Changes, cause_of};
-use super::publishing::{self, Books, Publisher};
+use super::publishing::{self, Publisher};
 use super::recover::Leftover;
 use crate::cancel::{self, Interrupted};
 use crate::console;
@@ -17,7 +18,7 @@ use crate::problem::is_lost;
 use crate::publish::{Publication, Way, delete_insert};
 use crate::target::connection::Connection;
 use crate::target::ledger::{Entry, Outcome};
-use crate::target::state::{naming, uuid_of};
+use crate::target::state::{contents_of, naming, uuid_of};
 use crate::target::{Target, mutations};
 
 enum Damage {
@@ -62,19 +63,16 @@ pub fn repair(run: &Target, changes: &Changes, entries: &[Entry], staging: &Left
         };
         return unless_unfit(dead, repair_shards(run, changes, entries, publication));
     }
-    let census = clickhouse.row(&format!(
-        "SELECT count(), toJSONString(arraySort(groupUniqArray(_partition_id))) FROM {}",
-        staging.name.sql()
-    ))?;
+    let (staged_rows, partitions) = contents_of(clickhouse, &staging.name)?;
     let way = if matches!(way, Way::Attach | Way::InPlace) { Way::for_any_rows(target) } else { way };
     let publication = Publication {
         staging: staging.name.clone(),
         rows,
-        partitions: serde_json::from_str(&census.text(1))?,
+        partitions,
         ..Publication::new(way, target, staging.prefix.clone(), &scope)
     };
     let (replaced, is_whole) =
-        (entries.iter().map(|entry| entry.replaced).sum(), census.number::<u64>(0)? == publication.rows);
+        (entries.iter().map(|entry| entry.replaced).sum(), staged_rows == publication.rows);
     let mut publisher = Publisher::new(run, changes, publication, Books::new(run, target, &|_| Ok(())))?;
     publisher.fence()?;
     publisher.attempt.is_deleted = replaced == 0;

@@ -8,8 +8,9 @@ use std::sync::{Condvar, Mutex};
 
 use anyhow::{Result, anyhow};
 
+use super::books::Books;
 use super::failure::{Changes, Left};
-use super::publishing::{Books, Published, Publisher};
+use super::publishing::{Published, Publisher};
 use super::recover::{self, Leftover};
 use crate::plan::sharding::{self, PART};
 use crate::plan::work_tables::{
@@ -20,6 +21,7 @@ use crate::publish::{Publication, Way};
 use crate::target::Target;
 use crate::target::lock::Lock;
 use crate::target::shards::Shard;
+use crate::target::state::contents_of;
 use crate::{cancel, parallel, retry};
 
 /// The publication into one shard's local table, before its rows are counted.
@@ -119,12 +121,8 @@ fn publish_on(
         (&shard.run.clickhouse, on_shard(whole, shard), sharding::part_of(&whole.staging));
     let _turn = Lock::turn(&shard.run, &shard.table.name)?;
     clear_dead_runs(run, changes, whole, shard)?;
-    let census = server.row(&format!(
-        "SELECT count(), toJSONString(arraySort(groupUniqArray(_partition_id))) FROM {}",
-        part.sql()
-    ))?;
-    let local =
-        Publication { rows: census.number(0)?, partitions: serde_json::from_str(&census.text(1))?, ..local };
+    let (rows, partitions) = contents_of(server, &part)?;
+    let local = Publication { rows, partitions, ..local };
     // The publisher renames its staging, and adds to it. The part must stay as it is, for a repair.
     let (staging, drop) = (local.staging.clone(), drop_tables([&local.staging]));
     let create = create_as(&staging.sql(), &shard.table.name, Some(&plain_engine(&shard.table)), "");

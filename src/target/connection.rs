@@ -13,7 +13,7 @@ use super::lookups::Lookups;
 use super::lost_answer;
 use super::relay::Relay;
 use super::settings::{ALWAYS_LIFTED, LIFTED_TO_GREET, Need, PINNED, Pins, TUNED};
-use super::topology::{Cluster, Topology, WITHOUT_THE_DEAD};
+use super::topology::{Topology, WITHOUT_THE_DEAD};
 use crate::problem::{Lost, ProblemKind, is_lost, kind_of, nearest_hint, problem, server_code};
 use crate::row::{Row, single};
 use crate::schema::clickhouse::quote;
@@ -48,7 +48,7 @@ pub struct Connection {
     client: Client,
     pins: Arc<Pins>,
     /// Read when it is first needed.
-    topology: Arc<Mutex<Option<Arc<Topology>>>>,
+    pub(super) topology: Arc<Mutex<Option<Arc<Topology>>>>,
     pub ledger_database: String,
     pub(super) lookups: Arc<Lookups>,
     pub run: String,
@@ -228,63 +228,6 @@ impl Connection {
     pub fn query_id(&self, label: &str) -> String {
         static SEQUENCE: AtomicU64 = AtomicU64::new(0);
         format!("{}{label}-{}", self.prefix, SEQUENCE.fetch_add(1, Ordering::Relaxed))
-    }
-
-    pub fn topology(&self) -> Result<Arc<Topology>> {
-        let known = self.topology.lock().unwrap().clone();
-        known.map_or_else(|| self.refresh_topology(), Ok)
-    }
-
-    /// Asks anew, as after a table was created.
-    pub fn refresh_topology(&self) -> Result<Arc<Topology>> {
-        let databases = [&*self.endpoint.database, &self.ledger_database];
-        let fresh =
-            if self.server.is_cloud { Topology::default() } else { Topology::read(self, &databases)? };
-        Ok(self.topology.lock().unwrap().insert(fresh.into()).clone())
-    }
-
-    /// The topology, if the run has to do with other servers.
-    pub fn neighbours(&self) -> Result<Option<Arc<Topology>>> {
-        let is_known = self.topology.lock().unwrap().is_some();
-        let topology = (is_known || self.server.is_clustered).then(|| self.topology()).transpose()?;
-        Ok(topology.filter(|topology| !topology.clusters.is_empty()))
-    }
-
-    /// A `SELECT` on every server that may hold the run's tables, as a table.
-    pub fn everywhere(&self, select: &str) -> Result<String> {
-        Ok(match self.neighbours()? {
-            _ if self.server.is_cloud => Cluster::everywhere(CLOUD_CLUSTER, select),
-            Some(topology) => Cluster::everywhere(&topology.clusters[0].name, select),
-            None => format!("(SELECT 1 AS _node, * FROM ({select}))"),
-        })
-    }
-
-    /// The running statements of all those servers, as a table.
-    pub fn processes(&self) -> Result<String> {
-        let is_alone = !self.server.is_cloud && self.neighbours()?.is_none();
-        let server = if is_alone { "''" } else { super::topology::SERVER_ID };
-        let select = format!(
-            "SELECT query_id, query, elapsed, is_cancelled, {server} AS server FROM system.processes"
-        );
-        if is_alone { Ok(format!("({select})")) } else { self.everywhere(&select) }
-    }
-
-    /// A query that fails unless this run still holds a lock. With it, a dead run's statement cannot act late,
-    /// even though the next run has come through another server and knows nothing of its tables.
-    pub fn sign_of_life(&self) -> String {
-        format!(
-            "SELECT throwIf(count() = 0, 'this run has gone') FROM {} WHERE startsWith(query_id, '{}hold-')",
-            self.own("processes"),
-            self.prefix
-        )
-    }
-
-    /// A system table of whichever server has run our statements.
-    pub fn own(&self, table: &str) -> String {
-        match self.server.is_cloud {
-            true => Cluster::everywhere(CLOUD_CLUSTER, &format!("SELECT * FROM system.{table}")),
-            false => format!("system.{table}"),
-        }
     }
 
     /// A statement that is sent once.

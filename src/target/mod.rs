@@ -12,6 +12,7 @@ pub mod lookups;
 pub mod lost_answer;
 pub mod mutations;
 pub mod native;
+mod neighbours;
 pub mod relay;
 pub mod replicas;
 pub mod settings;

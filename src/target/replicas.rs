@@ -69,7 +69,7 @@ impl Replica {
         clickhouse.rows_if_allowed(&sql)?.map(|rows| rows.iter().map(replica).collect()).transpose()
     }
 
-    fn ours(clickhouse: &Connection, table: &TableName) -> Result<Option<Self>> {
+    pub fn ours(clickhouse: &Connection, table: &TableName) -> Result<Option<Self>> {
         Ok(Self::read(clickhouse, &naming(table), false)?.and_then(|mut found| found.pop()))
     }
 

@@ -42,6 +42,15 @@ pub fn uuid_of(clickhouse: &Connection, table: &TableName) -> Result<String> {
     clickhouse.listed([table]).map(|[listed]| listed.uuid)
 }
 
+/// A table's rows, and the sorted ids of its partitions.
+pub fn contents_of(clickhouse: &Connection, table: &TableName) -> Result<(u64, Vec<String>)> {
+    let row = clickhouse.row(&format!(
+        "SELECT count(), toJSONString(arraySort(groupUniqArray(_partition_id))) FROM {}",
+        table.sql()
+    ))?;
+    Ok((row.number(0)?, serde_json::from_str(&row.text(1))?))
+}
+
 /// The part of its uuid that a table passes on to each shadow that takes its place.
 pub fn lineage(uuid: &str) -> &str {
     uuid.get(..24).unwrap_or(uuid)

@@ -145,9 +145,7 @@ pub fn beyond_reach(clickhouse: &Connection, holding: &Holding) -> Result<Option
     let unanswered = match (&cluster, &holding.table.shards) {
         (Some(cluster), Some(_)) => cluster.down(),
         _ if holding.table.engine.is_replicated() && !clickhouse.server.is_cloud => {
-            let Some(ours) =
-                Replica::read(clickhouse, &naming(stored), false)?.and_then(|mut found| found.pop())
-            else {
+            let Some(ours) = Replica::ours(clickhouse, stored)? else {
                 return Ok(Some(
                     "the user may not read system.replicas, so its other replicas cannot be checked".into(),
                 ));

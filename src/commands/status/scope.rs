@@ -4,6 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Serialize;
 
+use crate::commands::tenants;
 use crate::plan::job::Selection;
 use crate::plan::table::tenant_column;
 use crate::schema::clickhouse::table::{TableName, TargetTable};
@@ -82,7 +83,7 @@ impl<'a> Recorded<'a> {
     pub fn scopes(&self, selection: &'a Selection) -> Vec<Option<&'a str>> {
         let mut copied: Vec<Option<&str>> =
             self.entries.iter().map(|entry| entry.tenant.as_deref()).collect();
-        copied.sort_by_key(|tenant| tenant.map(|tenant| (tenant.parse::<i128>().ok(), tenant)));
+        copied.sort_by_key(|tenant| tenant.map(tenants::rank));
         copied.dedup();
         if selection.tenants_of(self.name).is_empty() && !copied.is_empty() {
             return copied;
