@@ -15,7 +15,8 @@ use crate::schema::clickhouse::table::{OWN_PREFIX, TableName, TargetTable};
 use crate::{cancel, console};
 
 pub const ROLE: &str = "turn";
-const REPLICA_EXISTS: u32 = 253;
+/// Another server has the table, or is dropping it just now.
+const TAKEN: [u32; 2] = [253, 415];
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct KeeperTurn {
@@ -50,7 +51,7 @@ impl KeeperTurn {
         let (started, mut wait) = (Instant::now(), Wait::new());
         loop {
             match clickhouse.execute(&create) {
-                Err(error) if server_code(&error) == Some(REPLICA_EXISTS) => {}
+                Err(error) if server_code(&error).is_some_and(|code| TAKEN.contains(&code)) => {}
                 Err(error) if server_code(&error) == Some(ACCESS_DENIED) => {
                     console::warn(&format!(
                         "runs into {} through different replicas cannot be kept apart: send all through one, or add the grants that `clickferry doctor` prints",
